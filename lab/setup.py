@@ -1,0 +1,30 @@
+"""Fetch and build all that the lab needs. Everything after this runs without a network."""
+
+from lab import programs
+
+DEBIAN = [
+    "containernetworking-plugins",
+    "iproute2",
+    "iptables",
+    "mmdebstrap",
+    "nftables",
+    "nix-bin",
+    "podman",
+    "prometheus",
+    "python3",
+    "qemu-system-x86",
+    "qemu-utils",
+    "runc",
+]
+
+
+def main() -> None:
+    for package in programs.CONDA:
+        programs.conda(package)
+    if programs.IS_ROOT:
+        programs.debian(*DEBIAN)
+    programs.installed_narc(offline=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""States, snapshots and the planner. Pure: no I/O, clock or randomness."""

@@ -1,0 +1,1 @@
+"""What runs inside a runner. Standard library only."""

@@ -1,0 +1,1 @@
+"""What runs on a runner node: the firewall check, the image cache, baking and templates."""

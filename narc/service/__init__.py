@@ -1,0 +1,1 @@
+"""The service: one loop per scale set, leadership, HTTP and metrics."""
