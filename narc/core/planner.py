@@ -1,0 +1,189 @@
+"""Decides what to do about a scale set's runners."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from narc.core.model import ForgeView, Phase, Policy, Reason, State
+from narc.core.runners import Runner
+from narc.core.trend import Trend
+
+LAUNCHES_AT_ONCE = 40  # below a target's bound on calls, so that a burst leaves room for other scale sets
+SETTLE = 3.0  # seconds for the forge's counts and its runners' states, which arrive apart, to agree
+FAILURES_BEFORE_PROBING = 3  # after this many in a row, one runner at a time tests whether the fault is over
+_PROVEN_AFTER = 10
+_CAUSES = {Reason.START_TIMEOUT: "it was not online within start_timeout", Reason.OOM_KILLED: "it ran out of memory"}
+
+SUPPLY = (State.PENDING, State.STARTING, State.IDLE)
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Mint a credential, write it and dispatch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retire:
+    """Deregister the runner, unless the forge says that it has a job."""
+
+    runner: str
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Scale the child job to 0."""
+
+    runner: str
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Reap:
+    """Delete the variable and any registration left."""
+
+    runner: str
+
+
+Action = Launch | Retire | Stop | Reap
+
+
+def plan(policy: Policy, runners: Sequence[Runner], forge: ForgeView, trend: Trend, now: float) -> list[Action]:
+    actions: list[Action] = []
+    supply = []
+    for runner in runners:
+        if action := _fate(policy, runner, forge, trend, now):
+            actions.append(action)
+        elif runner.state in SUPPLY:
+            supply.append(runner)
+    if forge.waiting is not None:
+        if forge.complete:
+            actions += _trim(policy, runners, supply, forge.waiting, trend, now)
+        actions += [Launch()] * _shortfall(policy, runners, trend, now)
+    return actions
+
+
+def follow(trend: Trend, policy: Policy, runners: Sequence[Runner], forge: ForgeView, now: float) -> Trend:
+    """The trend, brought up to date with what this pass has seen."""
+    if forge.waiting is not None:
+        trend = trend.after_seeing(forge.waiting, surplus=excess(policy, runners, forge.waiting) > 0, now=now)
+    # Coming online proves little: GitHub refuses an old runner only after that.
+    idle = (runner.since for runner in runners if runner.state is State.IDLE and now - runner.since >= _PROVEN_AFTER)
+    last_start = max([trend.last_start, *(runner.job.started or 0 for runner in runners if runner.job)])
+    recovered = max([last_start, *idle]) > trend.boots.failed
+    return replace(trend, last_start=last_start, boots=trend.boots.after_success() if recovered else trend.boots)
+
+
+def after_ending(trend: Trend, runner: Runner, reason: Reason, now: float) -> Trend:
+    if reason is Reason.COMPLETED:
+        return replace(trend, boots=trend.boots.after_success())
+    if (
+        runner.job
+        or not runner.child
+        or reason not in (Reason.FAILED_TO_START, Reason.START_TIMEOUT, Reason.OOM_KILLED)
+    ):
+        return trend
+    child = runner.child
+    detail = child.outcome.detail or "it exited without taking a job"
+    cause = f"{runner.name} on {child.node}: {detail if reason is Reason.FAILED_TO_START else _CAUSES[reason]}"
+    return replace(trend, boots=trend.boots.after_failure(cause, launched=child.dispatched, now=now))
+
+
+def is_booting(runners: Sequence[Runner]) -> bool:
+    return any(runner.state is State.STARTING and runner.phase is Phase.RUNNING for runner in runners)
+
+
+def longest_unplaced(runners: Sequence[Runner], now: float) -> Runner | None:
+    stuck = (r for r in runners if r.child and r.state is State.PENDING and now - r.since >= 1)
+    return min(stuck, key=lambda runner: runner.since, default=None)
+
+
+def target(policy: Policy, runners: Sequence[Runner], waiting: int) -> int:
+    """How many runners the scale set should have.
+
+    Running jobs are counted by their runners, not by the forge, which still counts a job whose runner has died.
+    """
+    return min(policy.max, waiting + count(runners, State.BUSY) + policy.warm)
+
+
+def excess(policy: Policy, runners: Sequence[Runner], waiting: int) -> int:
+    return count(runners, State.BUSY, *SUPPLY) - target(policy, runners, waiting)
+
+
+def count(runners: Sequence[Runner], *states: State) -> int:
+    return sum(runner.state in states for runner in runners)
+
+
+def _fate(policy: Policy, runner: Runner, forge: ForgeView, trend: Trend, now: float) -> Action | None:
+    """What must happen to this runner, however many others there are."""
+    if runner.phase is Phase.OVER:
+        return Reap(runner.name)
+    if runner.child is None or runner.phase is Phase.STOPPING:
+        return None
+    if runner.verdict or runner.phase is Phase.EVICTED:
+        return Stop(runner.name, runner.verdict or Reason.EVICTED)
+    if runner.state is State.BUSY:
+        started = (runner.job and runner.job.started) or now
+        return Stop(runner.name, Reason.MAX_DURATION) if now - started >= policy.max_duration else None
+    reason = _unfit(policy, runner, trend, now) if forge.complete else None
+    return Retire(runner.name, reason) if reason else None
+
+
+def _unfit(policy: Policy, runner: Runner, trend: Trend, now: float) -> Reason | None:
+    age = now - runner.since
+    if runner.state is State.ENDING:
+        if age >= (policy.end_timeout if runner.phase is Phase.RUNNING else SETTLE):
+            return Reason.LINGERED if runner.job else Reason.DEREGISTERED
+        return None
+    if runner.state is State.STARTING:
+        return Reason.START_TIMEOUT if runner.phase is Phase.RUNNING and age >= policy.start_timeout else None
+    if _outdated(policy, runner):
+        return Reason.OUTDATED
+    beside_a_job = min(age, now - trend.waits[0]) if trend.waits else 0
+    if runner.state is State.IDLE and beside_a_job >= trend.patience(policy.stall_timeout):
+        return Reason.STALLED
+    return None
+
+
+def _outdated(policy: Policy, runner: Runner) -> bool:
+    if runner.child is None or policy.job_changed is None:
+        return False
+    labels = runner.registration.labels if runner.registration else None
+    relabelled = labels is not None and not labels >= policy.labels
+    return relabelled or runner.child.job != policy.job or runner.child.dispatched < policy.job_changed
+
+
+def _trim(
+    policy: Policy, runners: Sequence[Runner], supply: Sequence[Runner], waiting: int, trend: Trend, now: float
+) -> Iterator[Retire]:
+    """Retire what is not needed, least useful first: unplaced, then booting, then longest idle."""
+    busy = count(runners, State.BUSY)
+    over_max = busy + len(supply) - policy.max
+    surplus = busy + len(supply) - target(policy, runners, waiting)
+    settled = trend.surplus_since is not None and now - trend.surplus_since >= SETTLE
+    for runner in sorted(supply, key=lambda runner: (SUPPLY.index(runner.state), runner.since)):
+        if surplus <= 0:
+            return
+        if runner.child is None:
+            continue
+        if over_max > 0 or (settled and runner.state is State.PENDING):
+            yield Retire(runner.name, Reason.SURPLUS)
+        elif runner.state is State.IDLE and now - runner.since >= policy.idle_timeout:
+            if settled:
+                yield Retire(runner.name, Reason.IDLE_TIMEOUT)
+        elif runner.state is not State.PENDING:
+            continue
+        over_max, surplus = over_max - 1, surplus - 1
+
+
+def _shortfall(policy: Policy, runners: Sequence[Runner], trend: Trend, now: float) -> int:
+    if policy.job_changed is None or trend.pause(now):
+        return 0
+    in_flight = sum(runner.child is None for runner in runners)
+    bounds = [
+        -excess(policy, runners, trend.lasting(policy.scale_up_delay, now)),
+        policy.max - len(runners),
+        (1 if trend.calls.failures >= FAILURES_BEFORE_PROBING else LAUNCHES_AT_ONCE) - in_flight,
+    ]
+    if trend.boots.failures >= FAILURES_BEFORE_PROBING:
+        bounds.append(1 - sum(not runner.was_online for runner in runners))
+    return max(0, min(bounds))
