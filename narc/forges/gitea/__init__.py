@@ -1,0 +1,1 @@
+"""Gitea 1.25 and later, through its REST API and its runner protocol."""

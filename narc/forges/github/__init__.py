@@ -1,0 +1,1 @@
+"""GitHub, through the runner scale set API."""

@@ -1,0 +1,68 @@
+"""Works out a scale set's demand from GitHub's statistics and events, either of which can be wrong."""
+
+from dataclasses import replace
+
+from narc.core.model import Job, Registration
+from narc.forges.github.replies import Event, Statistics, seconds
+
+_REASSIGNED_AFTER = 300  # GitHub takes back a job that no runner has started by then
+_REMEMBER = 600
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.statistics = Statistics()
+        self.jobs: dict[str, Job] = {}  # by runner name
+        self._assigned: dict[str, float] = {}  # jobs that wait, with when narc heard of them
+        self._closed: dict[str, float] = {}  # jobs that no longer wait, so that a late event cannot reopen them
+
+    @property
+    def running(self) -> int:
+        # A listing or a refusal can show that a job has started before the statistics do.
+        return max(self.statistics.total_running_jobs, sum(not job.over for job in self.jobs.values()))
+
+    @property
+    def waiting(self) -> int:
+        # Events count too, because the statistics have been seen to say 0 beside a JobAssigned.
+        unnamed = sum(not job.over and not job.id for job in self.jobs.values())
+        return max(0, self.statistics.total_assigned_jobs - self.running, len(self._assigned) - unnamed)
+
+    def record(self, event: Event, now: float) -> None:
+        if event.message_type == "JobAssigned" and event.key not in self._closed:
+            self._assigned[event.key] = now
+        elif event.message_type in ("JobStarted", "JobCompleted"):
+            self._assigned.pop(event.key, None)
+            self._closed[event.key] = now
+            known = self.jobs.get(event.runner_name)
+            if event.runner_name and not (known and known.over and known.id == event.key):
+                self.jobs[event.runner_name] = Job(
+                    id=event.key,
+                    name=f"{event.owner_name}/{event.repository_name}: {event.job_display_name}",
+                    queued=seconds(event.queue_time) or seconds(event.scale_set_assign_time),
+                    started=seconds(event.runner_assign_time),
+                    over=event.message_type == "JobCompleted",
+                )
+
+    def count(self, statistics: Statistics | None) -> None:
+        self.statistics = statistics or self.statistics
+        # Statistics that count any job are not stuck at 0, so they outrank events, which get lost.
+        if statistics and statistics.total_assigned_jobs:
+            self._assigned.clear()
+
+    def has_job(self, runner: str) -> None:
+        self.jobs.setdefault(runner, Job())
+
+    def job_is_over(self, runner: str) -> None:
+        if job := self.jobs.get(runner):
+            self.jobs[runner] = replace(job, over=True)
+
+    def reconcile(self, registrations: dict[str, Registration], now: float) -> None:
+        """Follow a listing: GitHub deregisters a runner when its job ends."""
+        for name, job in list(self.jobs.items()):
+            if name not in registrations:
+                if job.over:
+                    del self.jobs[name]
+                else:
+                    self.job_is_over(name)
+        self._assigned = {key: at for key, at in self._assigned.items() if now - at < _REASSIGNED_AFTER}
+        self._closed = {key: at for key, at in self._closed.items() if now - at < _REMEMBER}
