@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import click
+
+from narc.cli.options import config_option
+
+
+@click.command("run")
+@config_option
+def command(config_file: Path) -> None:
+    """Run the service.
+
+    Nomad's address and credentials come from the NOMAD_* variables. SIGHUP reloads the configuration. SIGTERM stops
+    the service and leaves its runners running.
+    """
+    import asyncio
+
+    from narc.service.main import serve
+
+    asyncio.run(serve(config_file))
