@@ -13,10 +13,9 @@ from lab.nomad import Nomad
 from lab.process import Daemon
 from lab.programs import CACHE, installed_narc
 from narc.node.install import network
-from narc.node.install.client import client_config
+from narc.node.install.client import Client, client_config
+from narc.node.install.machine import DEBIAN
 from narc.node.install.settings import USER, Settings, parse_allow, parse_cluster, parse_dns, parse_labels
-
-CNI_PATH = "/usr/lib/cni"
 
 
 def add_runner_node(
@@ -50,8 +49,10 @@ def add_runner_node(
     networks.mkdir()
     (networks / "narc.conflist").write_text(network.conflist(settings))
     load_firewall(settings)
-    client = client_config(settings, narc=installed_narc(), uid=uid, cni_path=CNI_PATH, cni_config_dir=networks)
-    return nomad.add_client(name, client + config, cpu=cpu, memory=memory)
+    client = client_config(settings, Client(), narc=installed_narc(), uid=uid, cni_plugins=DEBIAN.cni_plugins)
+    # Within one file Nomad merges repeated blocks.
+    own = f'client {{ cni_config_dir = "{networks}" }}\n'
+    return nomad.add_client(name, client + own + config, cpu=cpu, memory=memory)
 
 
 def runner_user() -> pwd.struct_passwd:

@@ -1,19 +1,28 @@
 """What the operator decides about a node, checked and in one spelling."""
 
 import ipaddress
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
+from typing import Any
 
 from narc.errors import NarcError
 
 USER = "narc"
+SETTINGS_FILE = Path("/etc/narc/node.json")
+DRIVERS = ("qemu", "podman")
 DEFAULT_SUBNET = IPv4Network("10.231.64.0/20")
 DEFAULT_DNS = (IPv4Address("1.1.1.1"), IPv4Address("8.8.8.8"))
+_FORMAT = 1
+_PRIVATE = [IPv4Network(each) for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")]
 _ALLOW = re.compile(r"(?P<network>[\d./]+)(:(?P<first>\d+)(-(?P<last>\d+))?(/(?P<protocol>tcp|udp))?)?", re.ASCII)
 _LOOPBACK = "is a loopback address, which in a runner means the runner itself. Use another of the node's addresses."
+
+# Settings as the operator typed them, by the names of the fields of Settings.
+Options = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +45,7 @@ class Settings:
     labels: tuple[str, ...] = ("*",)
     subnet: IPv4Network = DEFAULT_SUBNET
     cache: Path = Path("/var/lib/narc/images")
+    drivers: tuple[str, ...] = ("qemu",)
     router: bool = False
 
     @property
@@ -77,11 +87,66 @@ def parse_labels(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(labels) or ("*",)
 
 
-def parse_subnet(text: str) -> IPv4Network:
-    subnet = _network(text.strip())
-    if not isinstance(subnet, IPv4Network) or not subnet.is_private or not 8 <= subnet.prefixlen <= 28:
-        raise NarcError(f"The subnet {text!r} must be a private IPv4 range from /8 to /28, such as {DEFAULT_SUBNET}.")
+def parse_subnet(values: Sequence[str]) -> IPv4Network:
+    subnet = _network(values[-1].strip())
+    if not isinstance(subnet, IPv4Network) or not any(map(subnet.subnet_of, _PRIVATE)) or subnet.prefixlen > 28:
+        raise NarcError(f"The subnet {subnet} must be a private IPv4 range of /28 or more, such as {DEFAULT_SUBNET}.")
     return subnet
+
+
+def parse_cache(values: Sequence[str]) -> Path:
+    cache = Path(values[-1].strip())
+    # QEMU's options and Nomad's interpolation give other characters a meaning.
+    if not re.fullmatch(r"(/[\w@+-][\w.@+-]*){2,}", str(cache)):
+        raise NarcError(
+            f"The image cache {values[-1]!r} must be an absolute path to a folder of its own, without spaces or "
+            f"commas, such as {Settings().cache}."
+        )
+    return cache
+
+
+def parse_drivers(values: Iterable[str]) -> tuple[str, ...]:
+    drivers = _items(values)
+    if not drivers or set(drivers) - set(DRIVERS):
+        raise NarcError(f"The drivers are {' and '.join(DRIVERS)}, not {','.join(drivers)!r}.")
+    return tuple(drivers)
+
+
+_PARSERS: dict[str, Callable[[Sequence[str]], Any]] = {
+    "allow": parse_allow,
+    "cluster": parse_cluster,
+    "dns": parse_dns,
+    "labels": parse_labels,
+    "subnet": parse_subnet,
+    "cache": parse_cache,
+    "drivers": parse_drivers,
+    "router": lambda values: values[-1] == "True",
+}
+
+
+def parse(options: Options) -> Settings:
+    return Settings(**{name: _PARSERS[name](values) for name, values in options.items()})
+
+
+def dumps(options: Options) -> str:
+    """What a later install starts from, so that one without options changes no setting."""
+    return json.dumps({"format": _FORMAT, "options": options}, indent=2, sort_keys=True) + "\n"
+
+
+def loads(text: str) -> Options:
+    try:
+        saved = json.loads(text)
+        if saved["format"] > _FORMAT:
+            raise NarcError(f"{SETTINGS_FILE} was written by a newer narc. Upgrade narc on this node.")
+        options = {name: values for name, values in saved["options"].items() if name in _PARSERS}
+        if all(
+            isinstance(values, list) and values and all(isinstance(each, str) for each in values)
+            for values in options.values()
+        ):
+            return options
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise NarcError(f"{SETTINGS_FILE} is damaged. Delete it, and run `narc node install` again with all its options.")
 
 
 def _items(values: Iterable[str]) -> list[str]:
