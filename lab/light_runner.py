@@ -1,4 +1,7 @@
-"""A runner for either forge that only acts out its job. Thousands are started, so it imports as little as it can."""
+"""A runner for either forge that only acts out its job. Thousands are started, so it imports as little as it can.
+
+For GitHub it speaks plain HTTP only, with no proxy.
+"""
 
 import binascii
 import json

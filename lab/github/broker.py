@@ -83,7 +83,7 @@ class Link:
     @property
     def gone(self) -> bool:
         # After its job a runner is removed too, but to hear that would make it exit with an error.
-        return self.runner.removed and not self.reported
+        return self.runner.removed and not (self.reported or self.runner.unaware)
 
     def has_news(self) -> bool:
         job = self.runner.job

@@ -53,8 +53,10 @@ class Puppet:
 
     def quit(self, code: int = 0) -> None:
         """Sign off and exit, as on SIGINT. A running job fails."""
-        self.finish("failed")
+        job = self.job if self.exit_code is None else None
         self._on_loop(self._exit, code)
+        if job:
+            self._on_loop(self.runner.scale_set.scope.complete, job, "failed")
 
     async def wait(self) -> int:
         """The exit code. Await it on the simulator's loop."""
@@ -63,6 +65,8 @@ class Puppet:
         return self.exit_code
 
     def _react(self) -> None:
+        if self.runner.unaware:
+            return
         if self.runner.removed:
             self._exit(0)
         elif self.job and self.job.canceling:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -31,9 +32,11 @@ def encode(data: object, switches: Switches) -> str:
             return {key[0].swapcase() + key[1:] if flip else key: distort(item) for key, item in value.items()}
         if switches.nulls and value in ("", UNSET, []):
             return None
+        if switches.no_time_zone and isinstance(value, str) and re.fullmatch(r"[\d-]+T[\d:.]+Z", value):
+            return value[:-1]
         return [distort(item) for item in value] if isinstance(value, list) else value
 
-    return json.dumps(distort(data) if switches.flip_key_case or switches.nulls else data)
+    return json.dumps(distort(data) if switches.flip_key_case or switches.nulls or switches.no_time_zone else data)
 
 
 def answer(data: object, switches: Switches) -> Response:

@@ -175,9 +175,10 @@ class GitHub:
         return Puppet(self.world, runner, self.call, takes, finishes)
 
     @_on_loop
-    def remove_runner(self, name: str) -> None:
-        """Make a registration vanish. Its job, if it has one, is lost."""
+    def remove_runner(self, name: str, *, unnoticed: bool = False) -> None:
+        """Make a registration vanish, and lose its job if it has one. Its process exits, unless `unnoticed`."""
         runner = self._registered(name)
+        runner.unaware = unnoticed
         runner.scale_set.scope.remove(runner)
 
     @_on_loop

@@ -84,6 +84,7 @@ class Runner:
     online: bool = False
     job: Job | None = None
     removed: bool = False
+    unaware: bool = False  # its process is never told that it was removed
     connected_at: float | None = None
     disconnected: bool = False
     notify: Callable[[], None] = field(default=lambda: None, repr=False)  # tells its process of a change

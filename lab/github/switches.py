@@ -45,6 +45,7 @@ class Switches:
     bom: bool = False
     flip_key_case: bool = False  # of each key's first letter
     nulls: bool = False  # in place of empty and unset values
+    no_time_zone: bool = False
     empty_queue_url: bool = False
     empty_runner_list: bool = False
     numeric_status: bool = False
