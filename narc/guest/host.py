@@ -1,0 +1,63 @@
+"""How a VM and its node talk: small raw disks in; the console and an exit code out.
+
+Disks need no driver but the root disk's. Cloud images may lack the modules for fw_cfg, virtio-rng and the like.
+"""
+
+import ctypes
+import mmap
+import os
+import termios
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from narc.errors import NarcError
+from narc.exits import Exit
+from narc.guest.runner import say
+
+# The disks, by serial number. A guest learns their sizes when it boots, so those that differ between clones are padded.
+SITE, CLONE, CREDENTIAL = "site", "clone", "credential"
+CLONE_SIZE, CREDENTIAL_SIZE = 4096, 65536
+# What the guest says on its console.
+BAKED, READY, PASSED = "bake complete", "ready for a credential", "trial passed"
+EXIT_PORT = 0xF4
+_RB_POWER_OFF = 0x4321FEDC
+
+
+def find_disk(serial: str) -> Path:
+    for device in Path("/sys/block").glob("vd*"):
+        if (device / "serial").read_text() == serial:
+            return Path("/dev", device.name)
+    raise NarcError(f"this VM has no {serial} disk; narc's runner job must start it")
+
+
+def read_disk(device: Path) -> str:
+    """A disk's text, read past the page cache, which holds what the template saw."""
+    with os.fdopen(os.open(device, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as disk:
+        size = disk.seek(0, os.SEEK_END)
+        with mmap.mmap(-1, size) as aligned:
+            os.preadv(disk.fileno(), [aligned], 0)
+            return aligned.read().strip(b"\0 ").decode(errors="replace")
+
+
+def finish(work: Callable[[], int]) -> NoReturn:
+    """Do the work, and whatever happens power off, with its result as QEMU's exit code."""
+    code: int = Exit.GUEST_FAILED
+    try:
+        code = work()
+    except Exception as error:
+        say(f"failed: {error if isinstance(error, NarcError) else repr(error)}")
+    finally:
+        power_off(code)
+
+
+def power_off(code: int) -> NoReturn:
+    """Stop at once. The disk is thrown away, so nothing needs shutting down."""
+    try:
+        if os.isatty(1):
+            termios.tcdrain(1)
+        if code:
+            os.pwrite(os.open("/dev/port", os.O_WRONLY), bytes([code // 2]), EXIT_PORT)
+    finally:
+        ctypes.CDLL(None).reboot(_RB_POWER_OFF)
+    raise SystemExit(code)
