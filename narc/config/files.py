@@ -5,6 +5,7 @@ import ssl
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narc.config.bundle import unpack
 from narc.config.loading import load, read_secret
 from narc.config.settings import Config
 from narc.errors import NarcError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def load_checked(path: Path) -> Config:
-    config = load(path)
+    config = unpack(path) if path.suffix == ".json" else load(path)
     for number, target in enumerate(config.target, 1):
         try:
             if target.auth.token_file:

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,7 +12,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import SettingsError
 
 from narc.config.settings import Config, Table
-from narc.config.values import FOLDER
+from narc.config.values import FOLDER, STAND_INS
 from narc.errors import NarcError
 
 LARGEST_FILE = 1 << 20
@@ -19,15 +20,17 @@ _KEYS = sorted({*Config.model_fields, *(key for table in Table.__subclasses__() 
 _TABLES = {"target", "scaleset", "schedule"}
 
 
-def load(path: Path) -> Config:
+def load(path: Path, stand_ins: Mapping[str, Path] | None = None) -> Config:
+    """`stand_ins` are files to use in place of those that the configuration names."""
     try:
-        tables = tomllib.loads(_read(path))
+        tables = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise NarcError(f"{path} is not valid TOML: {error}") from None
     # BaseSettings would take these for its own arguments, and ignore the case of the others.
     if odd := next((key for key in tables if key not in Config.model_fields), None):
         raise NarcError(f"{path}: {odd}: {_unknown(odd)}")
     FOLDER.set(path.absolute().parent)
+    STAND_INS.set(stand_ins or {})
     try:
         return Config(**tables)
     except ValidationError as error:
@@ -39,7 +42,7 @@ def load(path: Path) -> Config:
 
 def read_secret(path: Path, *, one_word: bool = True) -> str:
     """A token or key. It is read at each use, so that a rotated one needs no restart."""
-    secret = _read(path).strip()
+    secret = read_text(path).strip()
     if not secret:
         raise NarcError(f"{path} is empty; put the secret in it")
     if one_word and not re.fullmatch("[!-~]+", secret):
@@ -47,7 +50,7 @@ def read_secret(path: Path, *, one_word: bool = True) -> str:
     return secret
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(LARGEST_FILE + 1)

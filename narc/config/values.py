@@ -3,6 +3,7 @@
 import os
 import re
 import zoneinfo
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +14,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, StringConstraints
 
 FOLDER = ContextVar("FOLDER", default=Path())
+STAND_INS: ContextVar[Mapping[str, Path]] = ContextVar("STAND_INS")
 MOST_RUNNERS = 10_000  # GitHub's own limit for a runner group
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 _SPAN = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(ms|us|µs|ns|h|m|s) *")
@@ -26,6 +28,9 @@ def _duration(value: object) -> float:
 
 
 def _file(path: Path) -> Path:
+    for name, stand_in in STAND_INS.get({}).items():
+        if Path(name.strip()) == Path(str(path).strip()):
+            return stand_in
     return FOLDER.get() / os.path.expanduser(str(path).strip())  # noqa: PTH111 - Path's raises on an unknown user
 
 
