@@ -74,10 +74,6 @@ class Client:
         reply = await self.call("read runner", "GET", f"{_AGENTS}/{id}", absent=[404])
         return Agent.model_validate(reply).registration if reply else None
 
-    async def find_runner(self, name: str) -> Registration | None:
-        agents = map(Agent.model_validate, await self.items("find runner", _AGENTS, agentName=name))
-        return next((agent.registration for agent in agents if agent.name == name), None)
-
     async def mint(self, scale_set: int, name: str) -> Minted:
         now = time.time()
         # A few seconds more, for the time that earlier calls spent on their way.

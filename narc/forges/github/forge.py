@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from narc.config import ScaleSet, Target
-from narc.core.model import ForgeView
+from narc.core.model import ForgeView, Registration
 from narc.errors import NarcError
 from narc.forges.github import scale_set
 from narc.forges.github.client import Client
@@ -107,14 +107,23 @@ class GitHubQueue:
         return minted.encoded_jit_config
 
     async def retire(self, runner: str) -> bool:
-        registration = self._roster.registrations.get(runner) or await self._client.find_runner(runner)
+        registration = self._roster.registrations.get(runner) or await self._find(runner)
         if registration and not await self._client.delete_runner(registration.id):
             self._roster.put(runner, registration)
-            self._ledger.has_job(runner)
+            self._ledger.refused_for(runner)
             return False
         self._roster.put(runner, None)
         self._ledger.job_is_over(runner)
         return True
+
+    async def _find(self, runner: str) -> Registration | None:
+        listed, _ = await self._client.runners()
+        if not listed and (id := self._notes.get("id")):
+            # GitHub has been seen to list no runners by mistake, so its own count must agree.
+            found = await scale_set.read(self._client, id)
+            if found and found.statistics and found.statistics.total_registered_runners:
+                raise NarcError("GitHub lists no runners, though it counts some")
+        return listed.get(runner)
 
     async def remove(self, runner: str) -> bool:
         registration, job = self._roster.registrations.get(runner), self._ledger.jobs.get(runner)

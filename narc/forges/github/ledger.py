@@ -52,6 +52,10 @@ class Ledger:
     def has_job(self, runner: str) -> None:
         self.jobs.setdefault(runner, Job())
 
+    def refused_for(self, runner: str) -> None:
+        """A refusal to delete a runner is the last word on whether it has a job."""
+        self.jobs[runner] = replace(self.jobs.get(runner, Job()), over=False)
+
     def job_is_over(self, runner: str) -> None:
         if job := self.jobs.get(runner):
             self.jobs[runner] = replace(job, over=True)
