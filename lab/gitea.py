@@ -19,6 +19,7 @@ from lab.process import Daemon, free_port, scratch, wait_for
 from lab.programs import program
 
 ADMIN, PASSWORD = "lab", "throwaway-password-1"
+RUN_SIZE = 50
 CONFIG = """
 I_AM_BEING_UNSAFE_RUNNING_AS_ROOT = true
 [server]
@@ -108,10 +109,10 @@ class Gitea:
         self.call("POST", f"/admin/users/{owner}/repos", {"name": name, "auto_init": True, "default_branch": "main"})
         return repo
 
-    def push(self, repo: str, workflow: str, text: str) -> None:
+    def push(self, repo: str, workflow: str, text: str, message: str = "Set a workflow") -> None:
         """Commit a workflow file, such as "ci.yml". Every `on: push` workflow of the repo then runs anew."""
         path = f"/repos/{repo}/contents/.gitea/workflows/{workflow}"
-        change, old = {"content": base64.b64encode(text.encode()).decode(), "message": workflow}, self.http.get(path)
+        change, old = {"content": base64.b64encode(text.encode()).decode(), "message": message}, self.http.get(path)
         self.call(
             "PUT" if old.is_success else "POST", path, change | ({"sha": old.json()["sha"]} if old.is_success else {})
         )
@@ -124,12 +125,15 @@ class Gitea:
         return list(self.call("GET", f"/repos/{repo}/actions/runs/{run}/jobs")["jobs"])
 
     def queue(self, repo: str, labels: str | Sequence[str], script: str = "true", count: int = 1) -> list[Json]:
-        """Queue `count` jobs as one run of a workflow of their own."""
+        """Queue `count` jobs, and disturb no others. Each 50 are one run, as Gitea is very slow with larger ones."""
+        if count > RUN_SIZE:
+            sizes = [min(RUN_SIZE, count - done) for done in range(0, count, RUN_SIZE)]
+            return [job for size in sizes for job in self.queue(repo, labels, script, size)]
         job: Json = {"runs-on": labels if isinstance(labels, str) else list(labels), "steps": [{"run": script}]}
         if count > 1:
             job["strategy"] = {"fail-fast": False, "matrix": {"n": list(range(count))}}
         workflow = f"queued-{next(self._numbers)}.yml"
-        self.push(repo, workflow, yaml.safe_dump({"on": "workflow_dispatch", "jobs": {"test": job}}))
+        self.push(repo, workflow, yaml.safe_dump({"on": "workflow_dispatch", "jobs": {"test": job}}), "[skip ci]")
         return self.dispatch(repo, workflow)
 
     def cancel(self, job: Json) -> None:

@@ -135,7 +135,10 @@ def run_with_act(task: Task) -> bool:
 
             threading.Thread(target=interrupt, daemon=True).start()
             for line in act.stdout or []:
-                task.lines += (json.loads(line)["msg"] if line.startswith("{") else line).splitlines()
+                entry = json.loads(line) if line.startswith("{") else {"msg": line}
+                # The rest is about the Docker daemon and git checkout that act finds missing.
+                if entry.get("raw_output") or entry.get("level") not in ("info", "warning"):
+                    task.lines += entry["msg"].splitlines()
         return act.returncode == 0
 
 

@@ -15,6 +15,11 @@ variable "memory" {
   type = number
 }
 
+variable "logs" {
+  type    = bool
+  default = true
+}
+
 job "NAME" {
   type = "batch"
 
@@ -62,6 +67,7 @@ job "NAME" {
       }
 
       logs {
+        disabled      = !var.logs
         max_files     = 1
         max_file_size = 1
       }

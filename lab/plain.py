@@ -1,7 +1,6 @@
 """Runner jobs that need no root, VM or firewall. Each serves both forges, and has one task: "runner"."""
 
 import sys
-from collections.abc import Mapping, Sequence
 
 from lab.nomad import Nomad
 from lab.programs import REPO, TOOLS, conda
@@ -17,7 +16,7 @@ def register_real(nomad: Nomad, name: str = "plain", *, cpu: int = 100, memory: 
         "PYTHON": sys.executable,
         "PATH": f"/usr/local/bin:/usr/bin:/bin:{TOOLS}",
     }
-    return _register(nomad, name, [str(LAB / "plain_runner.sh")], env, cpu, memory)
+    return _register(nomad, name, command=[str(LAB / "plain_runner.sh")], env=env, cpu=cpu, memory=memory)
 
 
 def register_light(
@@ -26,12 +25,13 @@ def register_light(
     *,
     never_online: bool = False,
     exit_code: int | None = None,
+    logs: bool = True,
     cpu: int = 10,
     memory: int = 64,
 ) -> str:
     """A job whose runners only act out the `sleep N` and `exit N` of a script, or else hang or exit at once.
 
-    Register it again under the same name to break or mend it.
+    Register it again under the same name to break or mend it. Without `logs`, Nomad starts one process fewer for each.
     """
     start = f"import sys; sys.path.append({str(REPO)!r}); from lab.light_runner import main; main()"
     command = [sys.executable, "-IS", "-c", start]
@@ -39,9 +39,8 @@ def register_light(
         command = ["/bin/sleep", "infinity"]
     elif exit_code is not None:
         command = ["/bin/sh", "-c", f"exit {exit_code}"]
-    return _register(nomad, name, command, {}, cpu, memory)
+    return _register(nomad, name, command=command, env={}, logs=logs, cpu=cpu, memory=memory)
 
 
-def _register(nomad: Nomad, name: str, command: Sequence[str], env: Mapping[str, str], cpu: int, memory: int) -> str:
-    hcl = (LAB / "plain.nomad.hcl").read_text().replace("NAME", name)
-    return nomad.register(hcl, {"command": command, "env": env, "cpu": cpu, "memory": memory})
+def _register(nomad: Nomad, name: str, **variables: object) -> str:
+    return nomad.register((LAB / "plain.nomad.hcl").read_text().replace("NAME", name), variables)

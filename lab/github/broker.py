@@ -151,6 +151,9 @@ class Broker:
         runner = self._link(request).runner
         runner.disconnected = True
         runner.scale_set.set_online(runner, False)
+        # Canceled before its worker is up, the runner signs off without reporting a result.
+        if runner.job and runner.job.canceling:
+            runner.scale_set.scope.complete(runner.job, "canceled")
         return Response()
 
     def _expect_poll(self, link: Link) -> None:

@@ -47,6 +47,7 @@ class Rest:
         self.tenants: dict[str, Scope] = {}
         self._router = Router(
             {
+                "GET (?:/api/v3)?/rate_limit": lambda request: reply({"rate": {"limit": 5000, "used": self.calls}}),
                 f"GET (?:/api/v3)?/{SCOPE}/installation": self._installation,
                 r"POST (?:/api/v3)?/app/installations/(\d+)/access_tokens": self._access_token,
                 f"POST (?:/api/v3)?/{SCOPE}/actions/runners/registration-token": self._registration_token,
@@ -62,7 +63,7 @@ class Rest:
             return Response(404, {"content-type": "text/html"}, b"<!DOCTYPE html><title>Page not found</title>")
         if "user-agent" not in request.headers:
             return Response(403, body=b"Please make sure your request has a User-Agent header.")
-        self.calls += 1
+        self.calls += not request.url.path.endswith("/rate_limit")
         return await self._router(request)
 
     def _scope(self, path: str) -> Scope:

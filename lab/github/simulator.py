@@ -6,6 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from email.utils import formatdate
 from ssl import SSLContext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -73,7 +74,8 @@ class GitHub:
         else:
             response = await (self._service.router if is_service else self._rest)(request)
         trace = {"activityid" if is_service else "x-github-request-id": f"lab-{len(self.faults.calls)}"}
-        return Response(response.status, {**response.headers, **trace}, response.body)
+        date = {} if is_service else {"date": formatdate(self.tokens.now(), usegmt=True)}
+        return Response(response.status, {**response.headers, **trace, **date}, response.body)
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a function on the simulator's loop, with nothing else in between."""

@@ -114,6 +114,15 @@ def test_playing_a_gitea_runner_across_a_restart(gitea):
     assert sorted(gitea.job(job)["conclusion"] for job in jobs) == ["cancelled", "cancelled", "success"]
 
 
+def test_a_long_queue_is_split_into_runs_and_starts_no_other_workflow(gitea):
+    repo = gitea.add_repo("many/app")
+    gitea.push(repo, "ci.yml", "on: push\njobs:\n  test:\n    runs-on: pushed\n    steps:\n      - run: echo\n")
+    wait_for(lambda: gitea.jobs(repo), "the pushed job")
+    jobs = gitea.queue(repo, "many", count=51)
+    assert (len(jobs), len({job["run_id"] for job in jobs})) == (51, 2)
+    assert len(gitea.jobs(repo)) == len(gitea.jobs(repo, "queued")) == 52
+
+
 def test_a_user_reaches_only_what_the_token_allows(gitea):
     gitea.add_repo(f"{gitea.add_user('someone')}/own")
     headers = {"Authorization": f"token {gitea.add_token('someone', ['read:repository'])}"}
