@@ -72,6 +72,13 @@ def test_a_removed_github_runner_exits_and_its_config_is_spent(cluster, github, 
     assert set(github.reused) == {"idle"}
 
 
+def test_a_job_canceled_before_its_first_renewal_ends_with_no_report(cluster, github):
+    job = github.queue("acme", "linux")
+    github.faults.add(path="renewjob", before=lambda: github.cancel(job), hang=True)
+    assert exit_code(cluster, cluster.dispatch("real", "early", github.mint("acme", "linux", "early"))) == 0
+    assert (job.result, github.faults.seen(path="completejob"), github.runners()) == ("canceled", [], [])
+
+
 def test_a_light_runner_outlasts_an_outage(cluster, github):
     child = cluster.dispatch("light", "outage", github.mint("acme", "linux", "outage"))
     wait_for(lambda: github.faults.seen("GET", "broker/message"), "the runner")
