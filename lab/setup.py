@@ -1,5 +1,8 @@
 """Fetch and build all that the lab needs. Everything after this runs without a network."""
 
+import subprocess
+import sys
+
 from lab import programs
 
 DEBIAN = [
@@ -24,6 +27,9 @@ def main() -> None:
     if programs.IS_ROOT:
         programs.debian(*DEBIAN)
     programs.installed_narc(offline=False)
+    if programs.IS_ROOT:
+        # In a process of its own, because it leaves the network.
+        subprocess.run([sys.executable, "-m", "lab.vm"], check=True)
 
 
 if __name__ == "__main__":

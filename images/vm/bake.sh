@@ -2,18 +2,17 @@
 # Turns a stock Ubuntu 24.04 or Debian 12 cloud image into a runner image. It runs once, as root, in this folder.
 # narc puts the operator's additions beside it: extra-packages.txt, runner-options.txt and scripts/.
 set -euo pipefail
-shopt -s nullglob
 export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
 
 step() { echo "narc: $*"; }
 
 step "turning off what a one-job machine does not need"
 # Timers would all fire when a clone's clock jumps, and apt's would take the package lock from under a job.
-mapfile -t timers < <(systemctl list-unit-files --type=timer --state=enabled --no-legend | cut -d' ' -f1)
-systemctl --quiet mask --now "${timers[@]}" unattended-upgrades.service serial-getty@ttyS0.service
-# Every clone would share the host keys.
-systemctl --quiet --no-reload mask ssh.service ssh.socket
-rm -f /etc/ssh/ssh_host_*
+systemctl stop '*.timer' 'apt-daily*' 'unattended-upgrades*'
+# The gettys would take the agent's console, and every clone would share SSH's host keys.
+for unit in timers.target unattended-upgrades.service getty.target serial-getty@ttyS0.service ssh.service ssh.socket; do
+    ln -sf /dev/null "/etc/systemd/system/$unit"
+done
 touch /etc/cloud/cloud-init.disabled
 # A panic ends the VM: QEMU exits rather than reboot.
 echo 'kernel.panic = -1' >/etc/sysctl.d/90-narc.conf
@@ -22,8 +21,8 @@ step "installing packages"
 mapfile -t packages < <(grep -hv -e '^#' -e '^$' packages.txt extra-packages.txt)
 apt=(apt-get -q -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0)
 "${apt[@]}" update --error-on=any
-# A bake that is cut short is thrown away, so dpkg need not sync.
-"${apt[@]}" install --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io -- "${packages[@]}"
+# A bake that is cut short is thrown away, so dpkg need not sync. Nor need it start any service.
+SYSTEMD_OFFLINE=1 "${apt[@]}" install --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io -- "${packages[@]}"
 
 step "setting up the runner's user"
 useradd --create-home --shell /bin/bash --groups docker runner
@@ -49,15 +48,21 @@ systemctl --quiet --no-reload disable docker.service docker.socket
 systemctl --quiet --no-reload enable narc-agent.service
 python3 -m compileall -q /opt/narc/narc
 
-for script in scripts/*; do
-    step "running $script"
-    "$script"
-done
+if [ -d scripts ]; then
+    # Docker runs, so that a script can pull images.
+    env | sed -n '/^[a-z]*_proxy=/p' >/run/narc-docker.env
+    systemctl daemon-reload
+    systemctl start docker
+    for script in scripts/*; do
+        step "running $script"
+        "$script"
+    done
+    systemctl stop docker.socket docker.service containerd.service
+fi
 
 step "cleaning up"
-systemctl stop docker.socket docker.service containerd.service
-apt-get clean
-rm -rf scripts /var/lib/cloud /var/lib/systemd/random-seed /etc/docker/key.json /var/lib/docker/engine-id
+rm -rf scripts /var/cache/apt/archives/*.deb /var/lib/cloud /var/lib/systemd/random-seed /etc/ssh/ssh_host_*
+rm -f /etc/docker/key.json /var/lib/docker/engine-id
 : >/etc/machine-id
 ln -sf /etc/machine-id /var/lib/dbus/machine-id
 sync

@@ -1,6 +1,7 @@
 """A node and a runner job that start real VMs, from an image that is baked once for all labs."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -20,13 +21,18 @@ from lab.vm.mirror import RECIPE, Mirror, mirror, sha256
 from narc.node import spec
 
 SHAPE = {"cpus": 2, "memory": 1024, "disk": 6144, "accelerator": "tcg"}
+# The lab's addition to the recipe. No registry is in reach, so this is the image that jobs run.
+SCRIPT = f"curl -fsS {MIRROR}/busybox.tar | docker import - busybox"
 
 
+@functools.cache
 def baked_image() -> Path:
     """The cloud image after `narc image build`. The first call, which `make lab` makes, takes minutes."""
 
     def bake(folder: Path) -> None:
         options = {"image_url": cloud_image(), "image_sha256": sha256(cloud_image()), "image_disk": 4096, **RECIPE}
+        (script := folder / "script.sh").write_text(SCRIPT)
+        options |= {"package": "hello", "script": script}
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         command = [str(installed_narc()), "image", "build", f"{folder}/baked.qcow2", "--accelerator=tcg"]
         printed = subprocess.check_output(
@@ -35,7 +41,8 @@ def baked_image() -> Path:
         (folder / "sha256").write_text(printed.split()[0])
 
     recipe = spec.parse({"image_url": MIRROR, "image_sha256": sha256(cloud_image()), "recipe": RECIPE}).recipe
-    return cached(f"baked-{spec.digest(recipe.key(), sha256(REPO / 'lab/gitea_runner.py'))}", bake) / "baked.qcow2"
+    key = spec.digest(recipe.key(), SCRIPT, sha256(REPO / "lab/gitea_runner.py"))
+    return cached(f"baked-{key}", bake) / "baked.qcow2"
 
 
 def variables(**changes: Any) -> dict[str, Any]:

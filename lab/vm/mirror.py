@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseServer
 from typing import Any
 
 from lab.namespace import ADDRESS
@@ -32,8 +33,8 @@ class Mirror:
         self.add("busybox.tar", image.busybox())
         self.release(RUNNER_VERSION)
         gitea = f"gitea/act_runner/{GITEA_VERSION}/act_runner-{GITEA_VERSION}-linux-amd64"
-        self.add(gitea, stand_in := REPO / "lab/gitea_runner.py")
-        self.add(f"{gitea}.sha256", f"{sha256(stand_in)}  {Path(gitea).name}\n")
+        self.add(gitea, (REPO / "lab/gitea_runner.py").read_text())
+        self.add(f"{gitea}.sha256", f"{sha256(self.folder / gitea)}  {Path(gitea).name}\n")
 
     def add(self, name: str, content: Path | str) -> str:
         """Serve a file, a folder or some text. Returns its URL."""
@@ -71,7 +72,7 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def serving(server: ThreadingHTTPServer) -> Iterator[None]:
+def serving(server: BaseServer) -> Iterator[None]:
     with server:
         threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
         try:

@@ -41,7 +41,8 @@ def serve() -> int:
 
 def _login_env(home: Path) -> dict[str, str]:
     """systemd has read /etc/environment, where a recipe's scripts may have put more."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SYSTEMD_", "INVOCATION_"))}
+    agents_own = "SYSTEMD_EXEC_PID", "INVOCATION_ID", "TERM"
+    inherited = {name: value for name, value in os.environ.items() if name not in agents_own}
     return inherited | {"HOME": str(home), "USER": USER, "LOGNAME": USER, "SHELL": "/bin/bash"}
 
 

@@ -57,7 +57,15 @@ def power_off(code: int) -> NoReturn:
         if os.isatty(1):
             termios.tcdrain(1)
         if code:
-            os.pwrite(os.open("/dev/port", os.O_WRONLY), bytes([code // 2]), EXIT_PORT)
+            _exit_qemu(code)
     finally:
         ctypes.CDLL(None).reboot(_RB_POWER_OFF)
     raise SystemExit(code)
+
+
+def _exit_qemu(code: int) -> None:
+    """Write to QEMU's exit port. Cloud kernels may lack /dev/port, so this runs the instruction itself."""
+    if ctypes.CDLL(None).ioperm(EXIT_PORT, 1, 1) == 0:
+        page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+        page.write(bytes([0xB0, code // 2, 0xE6, EXIT_PORT, 0xC3]))  # mov al, n; out port, al; ret
+        ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()

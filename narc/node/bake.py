@@ -44,9 +44,10 @@ def export(work: Path, facts: dict[str, Any], file: Path) -> None:
 def write_seed(folder: Path, files: dict[str, str], run: str) -> str:
     """A NoCloud seed that writes `files` to /opt/narc and runs a command there. Returns its part of QEMU's config."""
     user_data = {
-        "users": [],
-        "ssh_genkeytypes": ["ed25519"],
-        "ssh": {"emit_keys_to_console": False},
+        # Only these modules: no default user, no SSH keys, no call to the vendor.
+        "cloud_init_modules": ["bootcmd", "write_files", "growpart", "resizefs", "set_hostname"],
+        "cloud_config_modules": ["grub_dpkg", "apt_configure", "runcmd"],
+        "cloud_final_modules": ["scripts_user"],
         # A getty would hang up the line that the recipe writes to.
         "bootcmd": ["systemctl --quiet --no-reload mask serial-getty@ttyS0", "systemctl stop serial-getty@ttyS0"],
         "write_files": [

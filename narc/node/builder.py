@@ -3,11 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from narc.node import machine
 from narc.node.cache import Cache, Entry
 from narc.node.spec import Spec
 
 
 class Builder:
+    def fingerprint(self) -> list[object]:
+        return machine.fingerprint()
+
     def image(self, cache: Cache, spec: Spec, work: Path) -> dict[str, Any]:
         from narc.node.bake import make_image
 

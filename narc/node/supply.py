@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from narc.errors import NarcError
-from narc.node import machine
 from narc.node.builder import Builder
 from narc.node.cache import Cache, Entry, report
 from narc.node.spec import Spec, digest
@@ -34,7 +33,7 @@ class Supply:
     def __init__(self, cache: Cache, spec: Spec, builder: Builder) -> None:
         self.cache, self.spec, self.builder = cache, spec, builder
         self.key, self.job = spec.recipe.key(), digest(spec.job)
-        self.shape_key = digest(spec.shape, spec.site, machine.fingerprint(), str(cache.root))
+        self.shape_key = digest(spec.shape, spec.site, builder.fingerprint(), str(cache.root))
         self.built = False
         self.errors: list[NarcError] = []
 
@@ -124,7 +123,7 @@ class Supply:
             try:
                 self.cache.write_note(f"latest-{self.key}", latest := self.builder.latest_runner(self.spec))
             except NarcError as error:
-                self._carry_on(error)
+                report(f"Cannot tell whether a new runner is out: {error}")
         return str(latest or "")
 
     def _carry_on(self, error: NarcError) -> None:
