@@ -17,7 +17,7 @@ from lab.programs import IS_ROOT, program
 from narc.policies import runner_policy, service_policy
 
 NAMESPACE = "narc"
-# Left alone, an agent calls on cloud metadata addresses, Consul and HashiCorp's update service.
+# Left alone, an agent calls on cloud metadata addresses, Consul, Docker and HashiCorp's update service.
 QUIET = """
 disable_update_check = true
 consul {
@@ -26,7 +26,10 @@ consul {
   client_auto_join = false
 }
 client {
-  options = { "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault" }
+  options = {
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "driver.denylist"      = "docker,java"
+  }
 }
 """
 

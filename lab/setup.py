@@ -18,6 +18,7 @@ DEBIAN = [
     "qemu-system-x86",
     "qemu-utils",
     "runc",
+    "slirp4netns",
 ]
 
 
