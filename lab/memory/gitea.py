@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from lab.light_runner import act_out
-from lab.wire import Faults, Request, Response, Router, reply
+from lab.wire import Faults, Request, Response, Route, Router, reply
 
 URL = "https://gitea.test"
 _ACTIONS = "/api/v1/orgs/acme/actions"
@@ -51,7 +51,7 @@ class MemoryGitea:
         self.registered: dict[int, Runner] = {}
         self.rows_listed = 0
         self._ids = itertools.count(1)
-        routes = {
+        routes: dict[str, Route] = {
             "GET /api/v1/version": lambda request: reply({"version": self.version}),
             "GET /api/v1/user": lambda request: reply({"login": "lab"}),
             f"GET {_ACTIONS}/jobs": self._list_jobs,

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 
 from lab.memory.scheduler import Json, Machine, Scheduler, is_live
 from lab.memory.variables import Variables
-from lab.wire import Faults, Request, Response, Router, reply
+from lab.wire import Faults, Request, Response, Route, Router, reply
 
 _NOT_FOUND = Response(404, body=b"job not found")
 
@@ -19,7 +19,7 @@ class MemoryNomad(Scheduler):
         self.variables = Variables()
         self.lose_events = 0.0  # the chance for each
         self._dispatched: dict[str, str] = {}  # by idempotency token
-        routes = {
+        routes: dict[str, Route] = {
             "GET /v1/event/stream": lambda request: reply({}),
             "GET /v1/jobs": self._list_jobs,
             "GET /v1/allocations": self._list_allocations,
@@ -53,8 +53,10 @@ class MemoryNomad(Scheduler):
         for subscriber in self.subscribers:
             subscriber.put_nowait(None)
 
-    async def events(self) -> AsyncGenerator[bytes, None]:
+    async def events(self, *, from_the_start: bool) -> AsyncGenerator[bytes, None]:
         queue = asyncio.Queue[bytes | None]()
+        for past in list(self.history)[0 if from_the_start else -1 :]:
+            queue.put_nowait(past)
         self.subscribers.append(queue)
         with contextlib.ExitStack() as stack:
             stack.callback(self.subscribers.remove, queue)

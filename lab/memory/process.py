@@ -49,7 +49,7 @@ class Wire:
     async def lines(self, call: Call) -> AsyncGenerator[bytes, None]:
         if (await self.send(call)).status != 200:
             raise ConnectionError("refused")
-        async with contextlib.aclosing(self._nomad.events()) as events:
+        async with contextlib.aclosing(self._nomad.events(from_the_start="index" not in call.url.query)) as events:
             async for line in events:
                 if not self.cut:
                     yield line

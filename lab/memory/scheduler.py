@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Scheduler:
         self.allocations: dict[str, list[Json]] = {}  # by job
         self.unplaced: dict[str, Json] = {}
         self.subscribers: list[asyncio.Queue[bytes | None]] = []
+        self.history = deque[bytes](maxlen=100)
         self._machine, self._index = machine, itertools.count(1)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._used = 0
@@ -41,6 +43,7 @@ class Scheduler:
 
     def publish(self, kind: str, **payload: Json) -> None:
         line = json.dumps({"Events": [{"Type": kind, "Payload": payload}]}).encode()
+        self.history.append(line)
         for subscriber in self.subscribers:
             subscriber.put_nowait(line)
 

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable
+from typing import Any
 
 from lab.memory.process import Process
 from lab.memory.referee import FOREIGN
@@ -10,7 +11,7 @@ from lab.memory.world import AnyJob, World
 from lab.wire import Request
 
 LENGTH = 40  # seconds
-_FAULTS: list[dict[str, object]] = [
+_FAULTS: list[dict[str, Any]] = [
     {"status": 500},
     {"status": 429, "headers": {"retry-after": "3"}},
     {"reset": True},
@@ -135,7 +136,9 @@ class Storm:
             child, allocation = random.choice(running)
             if allocation["DesiredStatus"] == "run":
                 self.doomed.add(child["Meta"]["runner_name"])
-                random.choice([nomad.crash, nomad.evict, lambda each: nomad.evict(each, lost=True)])(allocation)
+                nomad.crash(allocation) if random.random() < 0.4 else nomad.evict(
+                    allocation, lost=random.random() < 0.5
+                )
 
     def _upset_nomad(self) -> None:
         world = self.world

@@ -86,6 +86,8 @@ def _problem(error: ErrorDetails) -> str:
             message = f"expected a [{header}] table"
         case "tuple_type":
             message = 'expected a list, such as ["linux", "large"]'
+        case "path_type":
+            message = "expected a valid path"  # not quoted, as it may be the secret itself
         case "value_error":
             message = error["msg"].removeprefix("Value error, ")
         case "too_long":

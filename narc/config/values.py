@@ -81,7 +81,9 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Text = Annotated[str, StringConstraints(strip_whitespace=True)]
-Duration = Annotated[float, BeforeValidator(_duration), PlainSerializer(lambda seconds: f"{seconds:f}s")]
+Duration = Annotated[
+    float, BeforeValidator(_duration), PlainSerializer(lambda seconds: f"{seconds:f}".rstrip("0").rstrip(".") + "s")
+]
 Timeout = Annotated[Duration, Field(gt=0)]
 Count = Annotated[int, Field(strict=True, ge=0, le=MOST_RUNNERS)]
 File = Annotated[Path, AfterValidator(_file)]

@@ -1,5 +1,6 @@
 """What Nomad and the forge say about a scale set at one moment."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
@@ -96,6 +97,7 @@ class Job:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ForgeView:
     waiting: int | None = None  # None while the forge is out of touch
+    counted: float = math.inf  # when `waiting` was read, if it is polled for
     running: int = 0
     seniority: int | None = None  # orders the waiting work of a target's scale sets: lower is older
     registrations: Mapping[str, Registration] = field(default_factory=dict)  # the whole target's, by runner name

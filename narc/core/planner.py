@@ -66,6 +66,9 @@ def follow(trend: Trend, policy: Policy, runners: Sequence[Runner], forge: Forge
     """The trend, brought up to date with what this pass has seen."""
     if forge.waiting is not None:
         trend = trend.after_seeing(forge.waiting, surplus=excess(policy, runners, forge.waiting) > 0, now=now)
+    # A quick job starts and ends between two polls. Its runner is then gone while the job still counts as waiting.
+    gone = {(r.name, r.since) for r in runners if r.state is State.ENDING and not r.job and not r.verdict}
+    trend = replace(trend, vanished=frozenset(each for each in trend.vanished | gone if each[1] > forge.counted))
     # Coming online proves little: GitHub refuses an old runner only after that.
     idle = (runner.since for runner in runners if runner.state is State.IDLE and now - runner.since >= _PROVEN_AFTER)
     last_start = max([trend.last_start, *(runner.job.started or 0 for runner in runners if runner.job)])
@@ -180,7 +183,7 @@ def _shortfall(policy: Policy, runners: Sequence[Runner], trend: Trend, now: flo
         return 0
     in_flight = sum(runner.child is None for runner in runners)
     bounds = [
-        -excess(policy, runners, trend.lasting(policy.scale_up_delay, now)),
+        -excess(policy, runners, max(0, trend.lasting(policy.scale_up_delay, now) - len(trend.vanished))),
         policy.max - len(runners),
         (1 if trend.calls.failures >= FAILURES_BEFORE_PROBING else LAUNCHES_AT_ONCE) - in_flight,
     ]

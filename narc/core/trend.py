@@ -29,6 +29,7 @@ class Backoff:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trend:
     waits: tuple[float, ...] = ()  # item n: since when more than n jobs have been waiting
+    vanished: frozenset[tuple[str, float]] = frozenset()  # runners that may have run a job since it was counted
     surplus_since: float | None = None
     stalls: int = 0  # how often idle runners were replaced during the present wait
     stalled: float = 0

@@ -48,7 +48,7 @@ class Network:
                 headers=call.headers,
                 data=call.body,
                 allow_redirects=False,  # a redirect would carry a token to another server
-                proxy=_proxy(call.url.scheme, call.url.host or "", call.url.port) if route.use_proxy else None,
+                proxy=proxy_for(call.url.scheme, call.url.host or "", call.url.port) if route.use_proxy else None,
                 ssl=_tls(route) if secure else True,
                 server_hostname=route.server_name if secure else None,
             ) as response:
@@ -73,7 +73,7 @@ class Network:
 
 
 @functools.lru_cache(maxsize=256)
-def _proxy(scheme: str, host: str, port: int | None) -> str | None:
+def proxy_for(scheme: str, host: str, port: int | None) -> str | None:
     """The proxy that the environment names for a server. As in Nomad's own client, no_proxy may hold CIDR ranges."""
     proxies = urllib.request.getproxies()
     for entry in proxies.get("no", "").split(","):

@@ -18,6 +18,7 @@ from narc.nomad.runner_job import RunnerJob, read_runner_job
 
 RELIST_EVERY = 20
 _SOON = 0.5  # lets one listing serve many who ask
+_LATEST = str(2**62)  # with no index, Nomad first replays its last 100 events, and with them reaped runners
 _LIVE_CHILDREN = 'ParentID != "" and Status != "dead"'
 _LIVE_ALLOCATIONS = 'ClientStatus != "complete" and ClientStatus != "failed" and ClientStatus != "lost"'
 
@@ -83,7 +84,7 @@ class Mirror:
         await self.link.keep(self._list_and_follow)
 
     async def _list_and_follow(self) -> None:
-        stream = self._nomad.stream("follow events", "event/stream", topic=["Job", "Allocation"])
+        stream = self._nomad.stream("follow events", "event/stream", topic=["Job", "Allocation"], index=_LATEST)
         async with contextlib.aclosing(stream):
             try:
                 # Nomad sends a heartbeat as soon as it has subscribed, so nothing falls between listing and stream.

@@ -77,6 +77,15 @@ async def test_a_job_fetched_at_any_step_of_a_retirement_is_not_stranded(world, 
     assert job.state != "in_progress" or runner.id in world.gitea.registered
 
 
+async def test_jobs_that_start_and_end_between_two_polls_waste_no_runner(world):
+    world.boot = 0.05
+    await world.start(world.target("gitea"))
+    for _ in range(20):
+        await world.succeed(world.queue("gitea", "true"))
+        await sleep(random.uniform(1, 2))
+    assert world.launches == 20
+
+
 async def test_a_cancelled_jobs_guest_is_stopped(world):
     narc = await world.start(world.target("gitea"))
     job = world.queue("gitea", "sleep 1000")

@@ -45,6 +45,11 @@ async def test_a_set_moves_between_runner_groups(world):
     await world.until(lambda: [each.group for each in world.github.scale_sets()] == [1])
 
 
+async def test_runs_on_may_name_the_set_or_its_labels(world):
+    await world.start(world.target("github", labels=["gpu"]))
+    await world.succeed(world.queue("github", labels="linux"), world.queue("github", labels="GPU"))
+
+
 async def test_a_set_that_narc_did_not_create_is_never_deleted(world):
     theirs = world.github.add_scale_set("acme", "linux")
     narc = await world.start(world.target("github", labels=["linux", "more"]))

@@ -11,6 +11,7 @@ async def test_a_job_gets_a_runner_and_nothing_is_left(world, forge):
     await world.start(world.target(forge))
     await world.succeed(world.queue(forge, "sleep 3"))
     await world.tidy()
+    await sleep(60)  # for later listings and streams, which must not bring the runner back
     assert (world.launches, world.endings()) == (1, ["completed"])
     assert world.log("runner ended")[0]["job"] == "acme/app: test"
 
@@ -26,6 +27,7 @@ async def test_a_burst_fills_max_and_wastes_no_runner(world, forge):
 
 
 async def test_a_warm_runner_is_replaced_when_it_takes_a_job(world, forge):
+    world.boot = 5
     narc = await world.start(world.target(forge, warm=2, idle_timeout="10s"))
     await sleep(100)
     warm = {runner["name"] for runner in narc.runners("idle")}

@@ -30,6 +30,7 @@ class Gitea:
         self.queues: list[GiteaQueue] = []
         self.jobs: dict[str, Job] = {}
         self.unmatched: Sequence[Sequence[str]] = ()
+        self.polled = 0.0
         self._queued_at: dict[int, float] = {}
 
     def configure(self, target: Target) -> None:
@@ -56,6 +57,7 @@ class Gitea:
         if self.roster.registrations or self._running.rows or self.link.trouble or self.roster.link.trouble:
             await self._running.refresh()
         self.link.works()
+        self.polled = began
         self._share_out()
         await asyncio.sleep(max(began + POLL_EVERY - time.time(), POLL_EVERY / 5))
 
@@ -80,7 +82,7 @@ class Gitea:
         for queue in self.queues:
             rows = waiting[queue.settings.name]
             demand = min(len(rows), self._queued.total), rows[0].id if rows else None
-            if changed or demand != queue.demand:
+            if changed or rows or demand != queue.demand:
                 queue.demand = demand
                 queue.running = sum(home(row.labels) == queue.settings.name for row in running.values())
                 queue.wake()
@@ -122,6 +124,7 @@ class GiteaQueue:
         forge = self._forge
         return ForgeView(
             waiting=None if forge.link.trouble else self.demand[0],
+            counted=forge.polled,
             running=self.running,
             seniority=self.demand[1],
             registrations=forge.roster.registrations,

@@ -27,10 +27,12 @@ async def group_id(client: Client, name: str) -> int:
 async def ensure(client: Client, settings: ScaleSet, notes: Notes) -> Set:
     """Find or create the scale set, and update it as far as GitHub allows."""
     group = await group_id(client, settings.runner_group)
+    # The name goes first, since runs-on may name it and an older GHES keeps only one label.
+    names = [settings.name, *(label for label in settings.labels if label.lower() != settings.name.lower())]
     wanted = {
         "name": settings.name,
         "runnerGroupId": group,
-        "labels": [{"type": "System", "name": label} for label in settings.labels],
+        "labels": [{"type": "System", "name": label} for label in names],
         "RunnerSetting": {"disableUpdate": True},
     }
     labels = json.dumps(sorted(label.lower() for label in settings.labels))

@@ -1,0 +1,59 @@
+import contextlib
+
+import pytest
+from yarl import URL
+
+from lab.wire import Response, serve
+from narc.errors import NarcError
+from narc.http import Api, ApiError, network
+from narc.nomad.client import Nomad
+
+
+async def call(response):
+    async def handle(request):
+        return response
+
+    with serve(handle, "127.0.0.1") as server:
+        async with contextlib.aclosing(network.Network()) as transport:
+            return await Api("forge", transport, at_once=1).call("ask", "GET", URL(f"{server.url}/?token=hunter2"), {})
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (Response(302, {"location": "http://127.0.0.1:1/"}), "HTTP 302: the server redirects"),
+        (Response(500, {"activityid": "7"}, b'\xef\xbb\xbf{"message": "a\\nb"}'), "HTTP 500: a b (request 7)"),
+        (Response(200, {}, b"<html>"), "the reply is not JSON"),
+        (Response(200, {}, b" " * (network.LARGEST_REPLY + 1)), "larger than the limit of 64 MiB"),
+    ],
+    ids=["redirect", "refusal", "html", "huge"],
+)
+async def test_errors_name_the_call_and_not_its_url(response, message):
+    with pytest.raises(ApiError) as caught:
+        await call(response)
+    assert str(caught.value).startswith("forge: ask: ")
+    assert message in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "proxied"),
+    [
+        ("", "nomad.example", True),
+        ("other, .example", "nomad.example", False),
+        ("nomad.example:4646", "nomad.example", False),
+        ("192.0.2.0/24", "192.0.2.7", False),
+        ("192.0.2.0/24", "198.51.100.7", True),
+        ("*", "nomad.example", False),
+    ],
+)
+def test_no_proxy_is_obeyed(monkeypatch, no_proxy, host, proxied):
+    monkeypatch.setenv("http_proxy", "proxy.example:3128")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    assert network.proxy_for.__wrapped__("http", host, 4646) == ("http://proxy.example:3128" if proxied else None)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:4646", "tcp://nomad", "http://", "http://[", "http://a:b@nomad"])
+def test_a_bad_nomad_address_is_named(address):
+    with pytest.raises(NarcError, match="NOMAD_ADDR must be a URL"):
+        Nomad({"NOMAD_ADDR": address}, "narc", None)
