@@ -54,13 +54,19 @@ job "narc" {
   group "narc" {
     count = var.replicas
 
-    # /healthz also fails while a forge is down, which no restart or rollback mends.
+    # No deployments: once one has failed, Nomad replaces none of its replicas until the job changes.
     update {
-      max_parallel     = 1
-      health_check     = "task_states"
-      min_healthy_time = "3s"
+      max_parallel = 0
     }
 
+    reschedule {
+      delay          = "5s"
+      delay_function = "exponential"
+      max_delay      = "30s"
+      unlimited      = true
+    }
+
+    # /healthz also fails while a forge is down, which must not hold up a drain.
     migrate {
       health_check     = "task_states"
       min_healthy_time = "3s"

@@ -26,9 +26,8 @@ from narc.cli.options import config_option
     help="A cloud image's URL, whose checksum is read from SHA256SUMS beside it, or a container image's name.  "
     "[default: Ubuntu 24.04]",
 )
-@click.option(
-    "--namespace", envvar="NOMAD_NAMESPACE", default="narc", show_default=True, help="A Nomad namespace for narc alone."
-)
+# Not NOMAD_NAMESPACE, which is likely to name a namespace that has other work in it.
+@click.option("--namespace", default="narc", show_default=True, help="A Nomad namespace for narc alone.")
 def command(url: str, config_file: Path, forge: str | None, kind: str, image: str | None, namespace: str) -> None:
     """Write a configuration and the deployment files to edit.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from narc.config import Config
+from narc.config import Config, bundle
 from narc.errors import NarcError
 from narc.nomad.client import escape
 from narc.nomad.runner_job import read_runner_job
@@ -97,6 +97,9 @@ async def _policy(session: Session, job: str, rules: str) -> Step:
 async def _variable(session: Session, config_file: Path, config: Config) -> Step:
     items, found = secrets.local_items(config_file, config), await session.read(f"var/{BUNDLE}")
     stored = found["Items"] if found else {}
+    if stored and bundle.CONFIG not in stored:
+        purge = f"nomad var purge -namespace {session.nomad.namespace} {BUNDLE}"
+        raise NarcError(f"The variable {BUNDLE} holds something else. Save what you need of it, and run `{purge}`.")
     if changed := secrets.differing(items, stored):
         items = await secrets.still_needed(session, config, stored) | items
     return _step("variable", BUNDLE, found, changed, [(f"var/{BUNDLE}", {"Items": items})], changed)

@@ -18,7 +18,7 @@ from narc.nomad.runner_job import read_runner_job
 from narc.operator.session import SERVICE, Session
 from narc.shipped import shipped
 
-_UNSET = "narc: not set"
+_REFUSAL = "Failed to parse job:"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,39 +64,28 @@ def _jobspec(folder: Path, name: str, variables: Path) -> Path:
 async def _parse(session: Session, jobspec: Path, file: Path) -> Any:
     namespace, source = session.nomad.namespace, read_text(jobspec)
     variables = read_text(file) if file.exists() else f'namespace = "{namespace}"'
-    declared = re.findall(r'^\s*variable\s+"?([\w-]+)', source, re.M)
-    undeclared = set(re.findall(r"^\s*([A-Za-z_][\w-]*)\s*=", variables, re.M)) - set(declared)
-    body = {
-        "JobHCL": f"{source}\n{''.join(map(_tripwire, sorted(undeclared)))}",
-        "Variables": f"{variables}\n",
-        "Canonicalize": True,
-    }
-    try:
-        job = await session.nomad.call("parse a job", "POST", "jobs/parse", body)
-    except ApiError as error:
-        if error.status != 400 or "parse job" not in error.body:
-            raise
-        if unknown := re.search(r"Undeclared \[([\w-]+)\]", error.body):
-            close = difflib.get_close_matches(unknown[1].lower(), declared, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(declared)}."
-            raise NarcError(f"{file}: {jobspec.name} has no variable {unknown[1]}. {hint}") from None
-        said = " ".join(error.body.removeprefix("Failed to parse job:").split()).replace("input.hcl", str(jobspec))
-        raise NarcError(f"{file}: {said}") from None
+
+    async def parse(hcl: str) -> tuple[Any, str]:
+        """The job, or else what Nomad has against it."""
+        try:
+            body = {"JobHCL": hcl, "Variables": f"{variables}\n", "Canonicalize": True}
+            return await session.nomad.call("parse a job", "POST", "jobs/parse", body), ""
+        except ApiError as error:
+            if error.status != 400 or not error.body.startswith(_REFUSAL):
+                raise
+            return None, " ".join(error.body.removeprefix(_REFUSAL).split()).replace("input.hcl", str(jobspec))
+
+    # Unlike the command, the API ignores a mistyped variable, and mentions it only beside an error. So give it one.
+    _, complaints = await parse(f'{source}\nvariable "narc_check" {{ type = no_such_type }}\n')
+    if unknown := re.search(r'A "([^"]+)" variable was set but', complaints):
+        declared = re.findall(r'^variable "([\w-]+)"', source, re.M)
+        close = difflib.get_close_matches(unknown[1].lower(), declared, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"It has {', '.join(declared)}."
+        raise NarcError(f"{file}: {jobspec.name} has no variable {unknown[1]}. {hint}")
+    job, complaints = await parse(source)
+    if not job:
+        raise NarcError(f"{file}: {complaints}")
     if job["Namespace"] != namespace:
         raise NarcError(f'{file} puts its job in the namespace {job["Namespace"]}. Give it namespace = "{namespace}".')
     # Parsing fills in the region "global", which would override NOMAD_REGION and the agent's own.
     return job | {"Region": None} if job["Region"] == "global" else job
-
-
-def _tripwire(name: str) -> str:
-    """Unlike the command, the API ignores a mistyped variable. This refuses it, unless it is only a key of some map."""
-    return f"""
-        variable "{name}" {{
-          type    = any
-          default = "{_UNSET}"
-          validation {{
-            condition     = jsonencode(var.{name}) == jsonencode("{_UNSET}")
-            error_message = "Undeclared [{name}] is set."
-          }}
-        }}
-    """

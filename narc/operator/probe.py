@@ -38,7 +38,7 @@ def _prefix(target: Target, scale_set: str) -> str:
 
 async def probe(session: Session, target: Target, settings: ScaleSet, timeout: float) -> AsyncIterator[Finding]:
     for name in await leftovers(session, target, settings.name, settings.job):
-        async with Probe(session, target, settings, name).watching() as earlier:
+        async with Probe(session, target, settings, name).watching(leaving=True) as earlier:
             await _to_the_end(earlier.clear())
         yield ok(f"cleared away the earlier {name}")
     name = f"{_prefix(target, settings.name)}{random.getrandbits(32):08x}"
@@ -74,9 +74,10 @@ class Probe:
         self._watches: list[asyncio.Task[Any]] = []
 
     @contextlib.asynccontextmanager
-    async def watching(self) -> AsyncIterator["Probe"]:
+    async def watching(self, *, leaving: bool = False) -> AsyncIterator["Probe"]:
+        """One that is `leaving` opens no session at GitHub, where a dead probe's may still stand."""
         self._mirror.follow_job(self._job)
-        self._queue.configure(self._settings, 0, leaving=False)
+        self._queue.configure(self._settings, 0, leaving=leaving)
         self._watches = [asyncio.create_task(self._mirror.watch())]
         try:
             # Before the forge is watched, since that makes the scale set.
