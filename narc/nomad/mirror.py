@@ -40,22 +40,17 @@ class Mirror:
     def children(self, owner: str) -> dict[str, Child]:
         return {child.runner: child for child in reversed(self._children[owner].values())}
 
-    def follow_job(self, name: str) -> None:
+    async def follow_job(self, name: str) -> None:
         if name not in self.runner_jobs:
-            self.runner_jobs[name] = RunnerJob(problem=f"the runner job {name} has not been read yet")
-            self._relist_soon()
+            await self._read_runner_job(name)
 
     async def relist(self) -> None:
         """Wait for a listing that starts after this call. Only then is a child's absence certain."""
-        self._relist_soon()
-        started = self._listings_started
-        async with self._listed:
-            await self._listed.wait_for(lambda: self._last_whole_listing > started)
-
-    def _relist_soon(self) -> None:
         if not self._relist_wanted and self._until_relist and not self._until_relist.expired():
             self._until_relist.reschedule(asyncio.get_running_loop().time() + _SOON)
-        self._relist_wanted = True
+        self._relist_wanted, started = True, self._listings_started
+        async with self._listed:
+            await self._listed.wait_for(lambda: self._last_whole_listing > started)
 
     def add(self, dispatch: Dispatch) -> None:
         """Take in a child job, keeping what is known of its allocations."""

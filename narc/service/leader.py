@@ -72,6 +72,7 @@ class Leader:
         records = self._store.records.items()
         leaving = {key: record.target for key, record in records if key not in wanted and record.get("settings")}
         for key, target in (leaving | wanted).items():
+            await self.mirror.follow_job(target.scaleset[0].job)
             self._serve(key, target, leaving=key in leaving)
         for target in self._config.target:
             self._target(target)[0].configure(target)
@@ -94,7 +95,6 @@ class Leader:
 
     def _serve(self, key: str, target: Target, *, leaving: bool) -> None:
         (settings,) = target.scaleset
-        self.mirror.follow_job(settings.job)
         if key not in self.scalers:
             prefix = runner_prefix(self._store.deployment, target.url, settings.name)
             identity = Identity(key=key, target=target.url, forge=target.forge, name=settings.name, prefix=prefix)
