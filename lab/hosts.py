@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab.node import nft
+from lab.nomad import Nomad
+from lab.process import wait_for
 
 _CLONE_NEWNET = 0x40000000
 
@@ -48,14 +50,32 @@ table ip published {{
     }}
 }}
 """
+_SLEEPERS = """
+variable "number" { type = number }
+job "sleepers" {
+  group "sleeper" {
+    count = var.number
+    network { mode = "cni/narc" }
+    task "sleep" {
+      driver = "raw_exec"
+      user   = "narc"
+      config {
+        command = "/bin/sleep"
+        args    = ["900"]
+      }
+    }
+  }
+}
+"""
 
 
 class Host:
     """A network namespace that this thread can act in."""
 
-    def __init__(self, name: str = "") -> None:
+    def __init__(self, name: str = "", address: str = "") -> None:
         """The current namespace, or one of `ip netns`, where Nomad names an allocation's after its id."""
         self.namespace = Path(f"/run/netns/{name}" if name else "/proc/thread-self/ns/net").open("rb")  # noqa: SIM115
+        self.address = address
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
@@ -135,3 +155,11 @@ def surroundings() -> Iterator[Host]:
     nft(_PUBLISHED)
     with node.listen(INTERNET.port), world.listen(INTERNET.port), world.listen(ALLOWED.port):
         yield world
+
+
+def allocations(nomad: Nomad, count: int) -> list[Host]:
+    """The networks of idle allocations on cni/narc."""
+    job = nomad.register(_SLEEPERS, {"number": count})
+    wait_for(lambda: [each["ClientStatus"] for each in nomad.allocations(job)] == ["running"] * count, "allocations")
+    details = [nomad.call("GET", f"/allocation/{each['ID']}") for each in nomad.allocations(job)]
+    return [Host(each["ID"], each["NetworkStatus"]["Address"]) for each in details]

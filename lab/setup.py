@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from lab import programs
+from lab import debian, podman, programs
 
 DEBIAN = [
     "containernetworking-plugins",
@@ -31,6 +31,9 @@ def main() -> None:
     if programs.IS_ROOT:
         # In a process of its own, because it leaves the network.
         subprocess.run([sys.executable, "-m", "lab.vm"], check=True)
+        podman.images()
+        debian.qemu_packages()
+        debian.firewalld_files()
 
 
 if __name__ == "__main__":

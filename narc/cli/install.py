@@ -91,6 +91,7 @@ def _plan(given: "Options", nomad_config: Path, restart_nomad: bool) -> tuple[li
     if os.geteuid() != 0:
         raise NarcError("This reads and changes the node's own settings. Run it as root, also with --dry-run.")
     os.umask(0o022)  # the runners' user must get through the folders above its cache
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"  # which a plain `su` leaves out
     seen = machine.observe(Path(sys.argv[0]).absolute(), nomad_config, [plan.FIREWALL_UNIT, plan.PODMAN_UNIT])
     file = settings.SETTINGS_FILE
     saved = settings.loads(file.read_text(encoding="utf-8-sig", errors="replace")) if file.exists() else {}

@@ -2,7 +2,6 @@
 
 import grp
 import json
-import os
 import platform
 import pwd
 import shutil
@@ -17,8 +16,6 @@ from narc.errors import NarcError
 from narc.node.install.client import Client, read_client
 from narc.node.install.settings import USER
 
-# `su` without a login leaves the sbin folders out of PATH.
-PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 BRIDGE = "narc0"
 _CNI_PLUGINS = ("bridge", "firewall", "host-local")
 _NOBODY = 65534
@@ -96,7 +93,7 @@ def observe(narc: Path, nomad_config: Path, units: list[str]) -> Machine:
         narc=narc,
         nomad_config=nomad_config,
         client=client,
-        programs=frozenset(name for name in distribution.packages if shutil.which(name, path=PATH)),
+        programs=frozenset(name for name in distribution.packages if shutil.which(name)),
         nomad_finds_cni=all(shutil.which(name, path=client.cni_path) for name in _CNI_PLUGINS),
         has_cni_package=(distribution.cni_plugins / "bridge").exists(),
         has_podman_plugin=any(client.plugin_dir.glob("nomad-driver-podman")),
@@ -104,7 +101,7 @@ def observe(narc: Path, nomad_config: Path, units: list[str]) -> Machine:
         uid=user.pw_uid if user else max(set(range(100, 999)) - taken),
         groups=frozenset(group.gr_name for group in grp.getgrall() if USER in group.gr_mem) if user else None,
         enabled_units=frozenset(unit for unit in units if _says("systemctl", "is-enabled", unit) == "enabled"),
-        firewalld=_firewalld(),
+        firewalld=firewalld_state(),
         forwards=Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "1",
         addresses=tuple(IPv4Address(each["local"]) for link in _ip("address") for each in link["addr_info"]),
         networks=tuple(
@@ -140,11 +137,11 @@ def _check_runnable(narc: Path) -> None:
         ) from None
 
 
-def _firewalld() -> Firewalld:
-    if not shutil.which("firewall-cmd", path=PATH):
+def firewalld_state() -> Firewalld:
+    if not shutil.which("firewall-cmd"):
         return Firewalld.ABSENT
     question = ["--zone=trusted", f"--query-interface={BRIDGE}"]
-    if _says("systemctl", "is-active", "firewalld") != "active":
+    if _says("firewall-cmd", "--state") != "running":
         return Firewalld.DONE if _says("firewall-offline-cmd", *question) == "yes" else Firewalld.STOPPED
     done = all(_says("firewall-cmd", *scope, *question) == "yes" for scope in ([], ["--permanent"]))
     return Firewalld.DONE if done else Firewalld.RUNNING
@@ -156,6 +153,6 @@ def _ip(*arguments: str) -> list[dict[str, Any]]:
 
 def _says(*command: str) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": PATH}).stdout.strip()
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
     except OSError as error:
         raise NarcError(f"Cannot run {command[0]}: {error.strerror}. Install it, and try again.") from None

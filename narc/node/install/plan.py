@@ -73,7 +73,7 @@ def plan(options: Options, machine: Machine) -> Iterator[Step]:
     # Always, since that mends a node whose rules were flushed or whose last install was cut short.
     yield _run("systemctl", "daemon-reload")
     yield _run("systemctl", "reload-or-restart", FIREWALL_UNIT)
-    yield from _firewalld(machine)
+    yield from open_firewalld(machine.firewalld)
     yield Write(machine.client.cni_config_dir / "narc.conflist", network.conflist(settings))
     plugins = None if machine.nomad_finds_cni else machine.distribution.cni_plugins
     config = client_config(settings, machine.client, narc=machine.narc, uid=machine.uid, cni_plugins=plugins)
@@ -114,12 +114,12 @@ def _packages(settings: Settings, machine: Machine) -> Iterator[Step]:
         yield _run(*distribution.install, *missing)
 
 
-def _firewalld(machine: Machine) -> Iterator[Step]:
+def open_firewalld(state: Firewalld) -> Iterator[Step]:
     """Leave the bridge to narc's rules. A zone of narc's own would need a reload, which drops others' runtime rules."""
     trust = ["--zone=trusted", f"--change-interface={BRIDGE}"]
-    if machine.firewalld is Firewalld.STOPPED:
+    if state is Firewalld.STOPPED:
         yield _run("firewall-offline-cmd", *trust)
-    if machine.firewalld is Firewalld.RUNNING:
+    if state is Firewalld.RUNNING:
         yield _run("firewall-cmd", "--permanent", *trust)
         yield _run("firewall-cmd", *trust)
 

@@ -56,7 +56,7 @@ class Settings:
 
 
 def parse_allow(values: Iterable[str]) -> tuple[Allowed, ...]:
-    return tuple(dict.fromkeys(_allowed(text) for text in _items(values)))
+    return tuple(dict.fromkeys(_allowed(text.lower()) for text in _items(values)))
 
 
 def parse_cluster(values: Iterable[str]) -> tuple[IPv4Network, ...]:
@@ -106,7 +106,7 @@ def parse_cache(values: Sequence[str]) -> Path:
 
 
 def parse_drivers(values: Iterable[str]) -> tuple[str, ...]:
-    drivers = _items(values)
+    drivers = _items(value.lower() for value in values)
     if not drivers or set(drivers) - set(DRIVERS):
         raise NarcError(f"The drivers are {' and '.join(DRIVERS)}, not {','.join(drivers)!r}.")
     return tuple(drivers)
@@ -151,7 +151,7 @@ def loads(text: str) -> Options:
 
 def _items(values: Iterable[str]) -> list[str]:
     """An option may be repeated or hold a list with commas. An empty one clears the list."""
-    items = (item.strip().lower() for value in values for item in value.split(","))
+    items = (item.strip() for value in values for item in value.split(","))
     return list(dict.fromkeys(item for item in items if item))
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narc.errors import NarcError
-from narc.node.install.machine import PATH
 from narc.node.install.settings import USER
 
 
@@ -24,10 +23,7 @@ class Run:
         return True
 
     def apply(self) -> None:
-        env = os.environ | {"PATH": PATH}
-        done = subprocess.run(
-            self.command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=env
-        )
+        done = subprocess.run(self.command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise OSError(f"exit status {done.returncode}\n{(done.stderr or done.stdout).strip()}")
 
