@@ -47,8 +47,10 @@ def init(config_file: Path, url: str, forge: str | None, kind: str, image: str |
     yield from _write({config_file: starter.configuration(choices), **files}, folder / "secrets")
 
     if not (token := folder / starter.TOKEN_FILE).exists():
-        needs = f"GitHub token in {token}. It needs {scope(target)[1]}." if target.forge == "github" else ""
-        steps.append(f"Put a {needs}" if needs else f"Put a Gitea token in {token}, with write access to the target.")
+        needs = scope(target)[1] if target.forge == "github" else "the owner's write access; see docs/gitea.md"
+        steps.append(f"Put a token for {target.forge} in {token}. It needs {needs}.")
+    if target.forge == "gitea":
+        steps.append("If Gitea has a private address, open it to runners: `narc node install --allow ADDRESS:PORT`.")
     steps.append("With NOMAD_ADDR and NOMAD_TOKEN set, run `narc deploy` and then `narc doctor`.")
     steps.append(f"Give a workflow `runs-on: {starter.SCALE_SET}`.")
     yield "\nNext:"

@@ -38,17 +38,12 @@ def _prefix(target: Target, scale_set: str) -> str:
 
 async def probe(session: Session, target: Target, settings: ScaleSet, timeout: float) -> AsyncIterator[Finding]:
     for name in await leftovers(session, target, settings.name, settings.job):
-        async with Probe(session, target, settings, name).watching(leaving=True) as earlier:
-            await _to_the_end(earlier.clear())
+        async with Probe(session, target, settings, name).afoot(leaving=True):
+            pass
         yield ok(f"cleared away the earlier {name}")
     name = f"{_prefix(target, settings.name)}{random.getrandbits(32):08x}"
-    async with Probe(session, target, settings, name).watching() as fresh:
-        try:
-            finding = await fresh.run(timeout)
-        except NarcError as error:
-            finding = fail(str(error))
-        finally:
-            await _to_the_end(fresh.clear())
+    async with Probe(session, target, settings, name).afoot() as fresh:
+        finding = await fresh.run(timeout)
     yield finding
 
 
@@ -74,18 +69,25 @@ class Probe:
         self._watches: list[asyncio.Task[Any]] = []
 
     @contextlib.asynccontextmanager
-    async def watching(self, *, leaving: bool = False) -> AsyncIterator["Probe"]:
-        """One that is `leaving` opens no session at GitHub, where a dead probe's may still stand."""
-        self._mirror.follow_job(self._job)
-        self._queue.configure(self._settings, 0, leaving=leaving)
-        self._watches = [asyncio.create_task(self._mirror.watch())]
+    async def afoot(self, *, leaving: bool = False) -> AsyncIterator["Probe"]:
+        """However this is left, the probe is cleared away."""
         try:
-            # Before the forge is watched, since that makes the scale set.
-            await _to_the_end(self._cluster.write_credential(self._job, self._name, self._target.forge, "none yet"))
-            self._watches += [asyncio.create_task(each.watch()) for each in (self._queue, self._forge)]
+            await _to_the_end(self._begin(leaving))
             yield self
         finally:
-            await self._stop_watching()
+            try:
+                if self._watches:
+                    await _to_the_end(self._clear())
+            finally:
+                await self._stop_watching()
+
+    async def _begin(self, leaving: bool) -> None:
+        await self._mirror.follow_job(self._job)
+        # Before the forge is watched, since that makes the scale set.
+        await self._cluster.write_credential(self._job, self._name, self._target.forge, "none yet")
+        # One that is leaving opens no session at GitHub, where a dead probe's may still stand.
+        self._queue.configure(self._settings, 0, leaving=leaving)
+        self._watches = [asyncio.create_task(each.watch()) for each in (self._mirror, self._queue, self._forge)]
 
     async def run(self, timeout: float) -> Finding:
         await self._in_touch()
@@ -118,7 +120,7 @@ class Probe:
         await self._cluster.write_credential(job, name, self._target.forge, await self._queue.mint(name))
         await self._cluster.dispatch(job, name, self._target.url, name)
 
-    async def clear(self) -> None:
+    async def _clear(self) -> None:
         await self._in_touch()
         await self._mirror.relist()
         # A job can still reach it: Gitea gives one with no labels to any runner.

@@ -1,16 +1,15 @@
 """`narc deploy` against a Nomad server. It has no client, so nothing runs."""
 
 import itertools
-import os
+import re
 import subprocess
 
 import httpx
 import pytest
 
-from lab.nomad import QUIET
-from lab.plain import register_light
+from lab.nomad import QUIET, cluster
 from lab.process import Daemon, free_port, scratch, wait_for
-from lab.programs import program
+from lab.programs import REPO, program
 
 SHAPE = "runners/qemu/narc-runner-qemu.vars.hcl"
 IMAGE = "http://127.0.0.1:1/cloud.img"
@@ -44,6 +43,11 @@ def everything(nomad):
         for each in listing or []
         if not each.get("ParentID")
     ]
+
+
+def example(page, language, holding):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (REPO / f"docs/{page}.md").read_text(), re.S)
+    return next(block for block in blocks if holding in block)
 
 
 def stored(nomad, namespace):
@@ -107,19 +111,13 @@ def test_a_second_shape_takes_a_few_lines_and_keeps_its_rights_until_it_is_purge
     assert changes(narc) == [("update", "policy", f"{namespace}-service")]
 
 
-def test_the_plain_nomad_command_makes_the_same_from_the_same_files(narc, nomad, namespace):
-    def run(*arguments):
-        env = nomad.env() | {"PATH": os.environ["PATH"], "NOMAD_NAMESPACE": namespace}
-        subprocess.run([program("nomad"), *arguments], cwd=narc.folder, env=env, check=True, capture_output=True)
-
-    run("namespace", "apply", namespace)
-    run("acl", "policy", "apply", "-namespace", namespace, "-job=narc", f"{namespace}-service", "acl/service.hcl")
-    policy = f"{namespace}-job-narc-runner-qemu"
-    run("acl", "policy", "apply", "-namespace", namespace, "-job=narc-runner-qemu", policy, "acl/runner.hcl")
-    run("var", "put", "nomad/jobs/narc", "narc.toml=@narc.toml", "secrets/token=@secrets/token")
-    for variables, job in (SHAPE, "narc-runner-qemu"), (SHAPE, "narc-upkeep"), ("narc.vars.hcl", "narc"):
-        run("job", "run", "-detach", f"-var-file={variables}", f"jobs/{job}.nomad.hcl")
-    assert changes(narc) == []
+def test_the_manuals_plain_nomad_commands_make_the_same_from_the_same_files(narc):
+    with cluster() as bare:
+        start(narc, "narc")
+        script = example("deploying", "sh", "nomad namespace apply").replace("job run", "job run -detach")
+        env = bare.env() | {"PATH": str(program("nomad").parent)}
+        subprocess.run(["/bin/sh", "-ec", script], cwd=narc.folder, env=env, check=True, capture_output=True)
+        assert changes(narc, **bare.env()) == []
 
 
 def test_a_runner_job_of_ones_own_gets_a_policy_and_is_left_alone(narc, nomad):
@@ -128,9 +126,12 @@ def test_a_runner_job_of_ones_own_gets_a_policy_and_is_left_alone(narc, nomad):
     narc.edit("narc.toml", '"narc-runner-qemu"', '"mine"')
     assert "the runner job mine does not exist" in narc(*DEPLOY, "--no-service", code=1).output
     assert nomad.call("GET", "/acl/policy/narc-job-mine")["JobACL"]["JobID"] == "mine"
-    register_light(nomad, "mine")
+    job = nomad.call("POST", "/jobs/parse", {"JobHCL": example("runner-jobs", "hcl", 'job "mine"')})
+    nomad.call("POST", "/jobs", {"Job": job})
     assert changes(narc, "--no-service") == []
     assert [job["ID"] for job in nomad.call("GET", "/jobs")] == ["mine"]
+    checks = narc.json("doctor", code=1, NARC_LISTEN="127.0.0.1:1")["checks"]
+    assert {each["level"] for each in checks if each["check"] in ("job", "rights")} == {"ok"}
 
 
 @pytest.mark.parametrize(

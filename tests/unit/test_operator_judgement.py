@@ -60,6 +60,17 @@ def test_the_oldest_server_decides(builds, level):
     assert verdicts.version(builds).level == level
 
 
+def test_a_fault_on_only_some_nodes_is_a_warning():
+    def node(name, healthy, modes):
+        equipment = {"Drivers": {"qemu": {"Detected": True, "Healthy": healthy}}, "NodeResources": {"Networks": modes}}
+        return {"Name": name, "Attributes": {"plugins.cni.version.bridge": "1.1.1"}, **equipment}
+
+    job = {"TaskGroups": [{"Tasks": [{"Driver": "qemu"}], "Networks": (modes := [{"Mode": "cni/narc"}])}]}
+    nodes = [node("good", True, modes), node("bad", False, None)]
+    findings = [*verdicts.drivers(job, nodes), *verdicts.networks(job, nodes)]
+    assert [(finding.level, finding.text.split()[-1]) for finding in findings] == [("warn", "bad")] * 2
+
+
 def test_only_the_closest_rule_counts_and_deny_wins():
     def policy(namespace, path, *granted):
         variables = {"Paths": [{"PathSpec": path, "Capabilities": granted}]}
