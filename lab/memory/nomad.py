@@ -18,7 +18,7 @@ class MemoryNomad(Scheduler):
         super().__init__(machine)
         self.variables = Variables()
         self.lose_events = 0.0  # the chance for each
-        self._dispatched: dict[str, str] = {}  # by idempotency token
+        self.dispatched: dict[str, str] = {}  # by idempotency token
         routes: dict[str, Route] = {
             "GET /v1/event/stream": lambda request: reply({}),
             "GET /v1/jobs": self._list_jobs,
@@ -86,9 +86,9 @@ class MemoryNomad(Scheduler):
         if parent not in self.jobs:
             return Response(500, body=b"parameterized job not found")
         token = request.url.query.get("idempotency_token", str(random.random()))
-        if token not in self._dispatched:
-            self._dispatched[token] = self.dispatch(parent, request.json()["Meta"])
-        return reply({"DispatchedJobID": self._dispatched[token]})
+        if token not in self.dispatched:
+            self.dispatched[token] = self.dispatch(parent, request.json()["Meta"])
+        return reply({"DispatchedJobID": self.dispatched[token]})
 
     def _scale(self, request: Request, id: str) -> Response:
         if id not in self.jobs:

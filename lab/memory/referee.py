@@ -5,6 +5,7 @@ import re
 import time
 
 from lab.github import PAT, GitHub
+from lab.memory.clock import EPOCH
 from lab.memory.gitea import MemoryGitea
 from lab.memory.nomad import MemoryNomad
 from lab.memory.scheduler import Json
@@ -63,8 +64,9 @@ class Referee:
         self.check_silence(f"{request.url} {request.body.decode()}")
         owner = meta["narc_target"], meta["narc_scaleset"]
         metas = [child["Meta"] for child in self._nomad.children()]
-        others = [m for m in metas if (m["narc_target"], m["narc_scaleset"]) == owner and m != meta]
-        self._require(len(others) < self._max[owner], f"went over max in {owner}")
+        live = sum((each["narc_target"], each["narc_scaleset"]) == owner for each in metas)
+        is_repeat = request.url.query.get("idempotency_token") in self._nomad.dispatched
+        self._require(is_repeat or live < self._max[owner], f"went over max in {owner}")
 
     def _running(self, runner: str) -> bool:
         """Whether the runner's own allocation runs. A replacement holds a spent credential, and no job."""
@@ -74,4 +76,4 @@ class Referee:
 
     def _require(self, holds: bool, breach: str) -> None:
         if not holds:
-            self.breaches.append(breach)
+            self.breaches.append(f"at {time.time() - EPOCH:.3f}: {breach}")

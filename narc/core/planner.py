@@ -112,6 +112,11 @@ def excess(policy: Policy, runners: Sequence[Runner], waiting: int) -> int:
     return count(runners, State.BUSY, *SUPPLY) - target(policy, runners, waiting)
 
 
+def holds_a_slot(runner: Runner) -> bool:
+    """One that ended with no job keeps its slot until it is reaped, which tells whether launches must back off."""
+    return runner.phase is not Phase.OVER or not runner.job
+
+
 def count(runners: Sequence[Runner], *states: State) -> int:
     return sum(runner.state in states for runner in runners)
 
@@ -184,7 +189,7 @@ def _shortfall(policy: Policy, runners: Sequence[Runner], trend: Trend, now: flo
     in_flight = sum(runner.child is None for runner in runners)
     bounds = [
         -excess(policy, runners, max(0, trend.lasting(policy.scale_up_delay, now) - len(trend.vanished))),
-        policy.max - len(runners),
+        policy.max - sum(map(holds_a_slot, runners)),
         (1 if trend.calls.failures >= FAILURES_BEFORE_PROBING else LAUNCHES_AT_ONCE) - in_flight,
     ]
     if trend.boots.failures >= FAILURES_BEFORE_PROBING:

@@ -69,7 +69,8 @@ def report(replica: Replica, now: float) -> Report:
 
 
 def _scale_set(leader: Leader, scaler: Scaler, now: float) -> ScaleSetReport:
-    policy, forge, runners = scaler.policy(now), scaler.queue.view(), list(scaler.runners.values())
+    policy, forge = scaler.policy(now), scaler.queue.view()
+    runners = list(filter(planner.holds_a_slot, scaler.runners.values()))
     troubles = {
         Cause.NOMAD_UNREACHABLE: leader.mirror.link.trouble or leader.link.trouble,
         Cause.FORGE_UNREACHABLE: scaler.queue.trouble,

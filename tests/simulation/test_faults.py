@@ -68,7 +68,7 @@ async def test_a_guest_that_dies_in_its_job_is_reaped_and_not_replaced(world, fo
     job = world.queue(forge, "sleep 100")
     await world.until(lambda: narc.runners("busy"))
     world.nomad.crash(world.allocation(job.runner), oom=oom)
-    await world.until(lambda: not narc.runners(), 1)
+    await world.until(lambda: not narc.runners() and world.endings(), 1)
     (entry,) = world.log("runner ended")
     assert (entry["reason"], entry["job"], entry["exit_code"]) == (reason, "acme/app: test", 137)
     await world.tidy(90 if forge == "github" else 1)  # GitHub keeps a busy runner until it gives up on the job

@@ -81,7 +81,8 @@ def test_no_other_runner_is_stopped_before_the_forge_has_let_go_of_it(policy, se
 @invariant
 def test_launches_never_pass_max(policy, seen, lasted):
     runners, actions = decide(policy, seen, lasted)
-    assert Launch() not in actions or len(runners) + actions.count(Launch()) <= policy.max
+    live = sum(runner.phase is not Phase.OVER for runner in runners.values())
+    assert Launch() not in actions or live + actions.count(Launch()) <= policy.max
 
 
 @invariant
@@ -91,7 +92,9 @@ def test_launches_reach_the_target_or_max(policy, seen, lasted):
         assert Launch() not in actions
     elif lasted >= policy.scale_up_delay:
         supply = sum(runner.state in planner.SUPPLY for runner in runners.values())
-        needed = min(seen.forge.waiting + policy.warm - supply, policy.max - len(runners))
+        needed = min(
+            seen.forge.waiting + policy.warm - supply, policy.max - sum(map(planner.holds_a_slot, runners.values()))
+        )
         assert actions.count(Launch()) == max(0, needed)
 
 

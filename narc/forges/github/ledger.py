@@ -49,6 +49,11 @@ class Ledger:
         if statistics and statistics.total_assigned_jobs:
             self._assigned.clear()
 
+    def after_a_quiet_poll(self) -> None:
+        """A job that idle runners have left alone all that time has gone, and the event that said so was lost."""
+        if self.statistics.total_idle_runners:
+            self._assigned.clear()
+
     def has_job(self, runner: str) -> None:
         self.jobs.setdefault(runner, Job())
 

@@ -121,6 +121,7 @@ class Listener:
         if not found:
             raise SessionLost("the scale set is gone from GitHub")
         await self._recount(session, found.statistics)
+        self.ledger.after_a_quiet_poll()
         if self.notice:
             self._verified = None
 

@@ -39,6 +39,7 @@ class Statistics(Shape):
     total_assigned_jobs: int = 0
     total_running_jobs: int = 0
     total_registered_runners: int = 0
+    total_idle_runners: int = 0
 
 
 class Named(Shape):
