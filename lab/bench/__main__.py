@@ -1,0 +1,45 @@
+"""`make bench`: run the named benchmarks, or all, print their tables and write build/bench.json."""
+
+import importlib
+import json
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from lab import namespace
+from lab.programs import IS_ROOT, REPO
+
+NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "vm"]
+RESULTS = REPO / "build/bench.json"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+def main(names: tuple[str, ...]) -> None:
+    if "vm" in (names or NAMES) and not IS_ROOT:
+        click.echo("Not root: leaving out the vm benchmark.")
+    results: dict[str, Any] = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}
+    RESULTS.parent.mkdir(exist_ok=True)
+    for name in (name for name in names or NAMES if IS_ROOT or name != "vm"):
+        namespace.isolate()
+        module = importlib.import_module(f"lab.bench.{name}")
+        table = Table("figure", "value", title=(module.__doc__ or name).splitlines()[0], min_width=72)
+        results[name] = {}
+        for key, value in module.run().items():
+            *path, last = key.split(".")
+            branch = results
+            for part in path:
+                branch = branch.setdefault(part, {})
+            branch[last] = round(value, 4)
+            table.add_row(key, f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
+        Console().print(table)
+        RESULTS.write_text(json.dumps(results, indent=2) + "\n")
+    if faults := {
+        key: n for key, n in results.get("soak", {}).get("faults", {}).items() if n and "soak" in (names or NAMES)
+    }:
+        raise click.ClickException(f"the soak found faults: {faults}")
+
+
+main()
