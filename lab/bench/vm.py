@@ -1,4 +1,4 @@
-"""How soon a job starts in a VM, through narc, Nomad and the real runner, in three modes.
+"""How soon a job starts in a VM, under software emulation, through narc, Nomad and the real runner.
 
 stock    cloud-init installs everything at each boot. It exists only here, for comparison
 baked    a plain boot of the baked image
@@ -31,7 +31,7 @@ from narc.node.builder import Builder
 from narc.node.cache import DISK, Cache, Entry
 from narc.node.supply import Supply
 
-SAMPLES = {"stock": 1, "baked": 3, "resumed": 5}
+SAMPLES = {"stock": 1, "baked": 1, "resumed": 3}
 TIMEOUT = 1200
 
 
@@ -42,10 +42,14 @@ def run(modes: tuple[str, ...] = tuple(SAMPLES)) -> dict[str, float]:
             print(f"Measuring {mode} VMs", file=sys.stderr, flush=True)
             job = _register_stock(nomad, folder) if mode == "stock" else _register_prepared(nomad, mode)
             with _serving(nomad, hub, job, warm=0):
-                started, first_step = zip(*(_time_job(nomad, hub, job) for _ in range(SAMPLES[mode])), strict=True)
-            results[f"vm.{mode}.runner_started_s"] = statistics.median(started)
-            results[f"vm.{mode}.first_step_s"] = statistics.median(first_step)
+                samples = [_time_job(nomad, hub, job) for _ in range(SAMPLES[mode])]
+            for figure in samples[0]:
+                results[f"vm.{mode}.{figure}"] = statistics.median(sample[figure] for sample in samples)
             results[f"vm.{mode}.idle_memory_mb"] = _idle_memory(nomad, hub, job)
+    if set(modes) == SAMPLES.keys():
+        for figure, slower in ("runner_started", "baked"), ("first_step", "stock"):
+            ratio = results[f"vm.{slower}.{figure}_s"] / results[f"vm.resumed.{figure}_s"]
+            results[f"vm.speedup.{figure}_over_{slower}"] = ratio
     return results
 
 
@@ -56,7 +60,7 @@ def _serving(nomad: Nomad, hub: github.GitHub, job: str, warm: int) -> Iterator[
         yield narc
 
 
-def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> tuple[float, float]:
+def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> dict[str, float]:
     """From dispatch until the guest starts the runner, and from queueing until the first step calls home."""
     with socket.create_server((ADDRESS, 0)) as home:
         home.settimeout(TIMEOUT)
@@ -68,7 +72,13 @@ def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> tuple[float, float]
         first_step = time.time()
     dispatched = nomad.call("GET", f"/job/{quote(allocation['JobID'], safe='')}")["SubmitTime"] / 1e9
     wait_for(lambda: work.result and not service.leftovers(nomad, job), "the job to end", TIMEOUT, every=0.2)
-    return started - dispatched, first_step - work.queued_at
+    events = nomad.call("GET", f"/allocation/{allocation['ID']}")["TaskStates"]["prepare"]["Events"]
+    prepare = {event["Type"]: event["Time"] / 1e9 for event in events}
+    return {
+        "prepare_s": prepare["Terminated"] - prepare["Started"],
+        "runner_started_s": started - dispatched,
+        "first_step_s": first_step - work.queued_at,
+    }
 
 
 def _idle_memory(nomad: Nomad, hub: github.GitHub, job: str) -> float:

@@ -5,6 +5,16 @@ with cluster() as nomad, vm_node(nomad):
 """
 
 from lab.vm.image import MIRROR, cloud_image
-from lab.vm.job import ended, qemu_processes, register_vm_job, run_upkeep, variables, vm_node
+from lab.vm.job import ended, exit_codes, qemu_processes, register_vm_job, run_upkeep, variables, vm_node
 
-__all__ = ["MIRROR", "cloud_image", "ended", "qemu_processes", "register_vm_job", "run_upkeep", "variables", "vm_node"]
+__all__ = [
+    "MIRROR",
+    "cloud_image",
+    "ended",
+    "exit_codes",
+    "qemu_processes",
+    "register_vm_job",
+    "run_upkeep",
+    "variables",
+    "vm_node",
+]

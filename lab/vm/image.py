@@ -17,7 +17,7 @@ BUILD_TOOLS = ["binutils", "dosfstools", "dpkg-dev", "e2fsprogs", "fdisk", "mtoo
 # Roughly what Ubuntu's cloud image has of the things that a runner needs.
 INSTALLED = """
     linux-image-cloud-amd64 systemd-sysv udev dbus cloud-init cloud-guest-utils netplan.io e2fsprogs fdisk iproute2
-    ca-certificates curl git iptables jq libicu72 procps sudo zstd
+    apparmor ca-certificates curl git iptables jq libicu72 procps sudo zstd
 """.split()  # noqa: SIM905
 # On the mirror besides the recipe's packages: for the tests that extend the recipe or set up a node in a VM.
 MIRRORED = ["busybox-static", "containernetworking-plugins", "hello", "nftables", "python3-venv"]

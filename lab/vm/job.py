@@ -90,6 +90,11 @@ def ended(nomad: Nomad, job: str, timeout: float = 300) -> dict[str, Any]:
     return wait_for(terminal, f"{job} to end", timeout, every=0.2)
 
 
+def exit_codes(allocation: dict[str, Any]) -> dict[str, int]:
+    events = {task: state["Events"] for task, state in allocation["TaskStates"].items()}
+    return {task: event["ExitCode"] for task in events for event in events[task] if event["Type"] == "Terminated"}
+
+
 def qemu_processes(nomad: Nomad) -> list[psutil.Process]:
     """The runner VMs of this lab."""
     running = psutil.process_iter(["name", "cmdline"])

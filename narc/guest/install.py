@@ -15,7 +15,7 @@ import tempfile
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narc.errors import NarcError
 from narc.guest.runner import ROOT, say
@@ -72,10 +72,15 @@ def _download(release: Release, file: Path) -> None:
     file.write_bytes(content)
 
 
+def open_url(url: str) -> Any:
+    # A new opener, because urllib's shared one keeps the proxy settings that it saw first. Some CDNs refuse its name.
+    request = urllib.request.Request(url, headers={"User-Agent": "narc"})
+    return urllib.request.build_opener().open(request, timeout=_TIMEOUT)
+
+
 def _read(url: str) -> bytes:
     try:
-        # A new opener, because urllib's shared one keeps the proxy settings that it saw first.
-        with urllib.request.build_opener().open(url, timeout=_TIMEOUT) as reply:
+        with open_url(url) as reply:
             return bytes(reply.read())
     except (OSError, HTTPException, ValueError) as error:
         raise NarcError(f"cannot download {url}: {error}") from None

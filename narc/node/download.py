@@ -5,16 +5,15 @@ import hashlib
 import os
 import ssl
 import time
-import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from urllib.parse import urlsplit
 
 import dns.resolver
 
 from narc.errors import NarcError
+from narc.guest.install import open_url
 from narc.guest.site import Site, proxy_env
 from narc.node.cache import report
 
@@ -42,16 +41,15 @@ def through(site: Site) -> Iterator[None]:
 
 
 def public(url: str) -> str:
-    """A URL without the parts that may hold a secret."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    """A URL without its query, which may be a signature."""
+    return url.partition("?")[0]
 
 
 def download(url: str, sha256: str, file: Path) -> None:
     report(f"Downloading {public(url)}")
     digest, reported = hashlib.sha256(), time.monotonic()
     try:
-        with urllib.request.build_opener().open(url, timeout=60) as reply, file.open("wb") as out:
+        with open_url(url) as reply, file.open("wb") as out:
             size = int(reply.headers.get("Content-Length", 0))
             while chunk := reply.read(2**20):
                 digest.update(chunk)

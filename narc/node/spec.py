@@ -95,7 +95,7 @@ def parse(given: Mapping[str, Any]) -> Spec:
     recipe = _recipe(_text(given, "image_sha256", "[0-9a-fA-F]{64}", "64 hexadecimal digits").lower(), extra, shape)
     return Spec(
         job=_text(given, "job"),
-        image_url=_text(given, "image_url", f"{_URL[0]}|file://.+", _URL[1]),
+        image_url=_text(given, "image_url", r"https?://[^\s/@]+(/\S*)?|file://.+", f"{_URL[1]} with no user name"),
         recipe=recipe,
         max_age=_number(extra, "max_age_days", 7, least=1) * 86400,
         shape=shape,

@@ -46,8 +46,9 @@ def _save(shape: Shape, work: Path) -> None:
             console.expect(READY)
             try:
                 _migrate(ours, work / machine.STATE)
-            except QMPError as error:
+            except (QMPError, EOFError) as error:
                 raise console.failure(f"worked, but saving it did not ({error})") from None
+            console.process.terminate()
             console.wait()
 
 
@@ -60,7 +61,6 @@ def _migrate(connection: socket.socket, state: Path) -> None:
             if progress["status"] in ("failed", "cancelled"):
                 raise QMPError(progress.get("error-desc", progress["status"]))
             time.sleep(0.02)
-        monitor.cmd("quit")
 
 
 def _try(shape: Shape, work: Path) -> None:

@@ -60,6 +60,7 @@ def test_shapes_share_an_image():
     [
         ({"image_sha256": "abc"}, "image_sha256 must be 64 hexadecimal digits"),
         ({"image_url": "ftp://x/y"}, "image_url must be an http"),
+        ({"image_url": "https://me:secret@x/y"}, "with no user name"),
         ({"memory": 4}, "memory must be a whole number, at least 512; it is 4"),
         ({"cpus": 1.5}, "cpus must be a whole number"),
         ({"accelerator": "xen"}, "accelerator must be kvm or tcg"),

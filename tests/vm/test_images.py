@@ -10,7 +10,7 @@ import pytest
 from lab import github
 from lab.process import wait_for
 from lab.programs import installed_narc
-from lab.vm import cloud_image, ended, register_vm_job, run_upkeep, vm_node
+from lab.vm import cloud_image, ended, exit_codes, register_vm_job, run_upkeep, vm_node
 from lab.vm.mirror import sha256
 from lab.vm.proxy import SERVER_NAME, proxied_site
 from narc.exits import Exit
@@ -38,11 +38,6 @@ def site(mirror):
 
 def narc(*arguments):
     return subprocess.check_output([installed_narc(), *arguments], text=True)
-
-
-def exit_codes(allocation):
-    events = {task: state["Events"] for task, state in allocation["TaskStates"].items()}
-    return {task: event["ExitCode"] for task in events for event in events[task] if event["Type"] == "Terminated"}
 
 
 def builder(nomad):

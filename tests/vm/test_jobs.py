@@ -8,7 +8,7 @@ import pytest
 
 from lab import gitea, github, service
 from lab.process import wait_for
-from lab.vm import MIRROR, ended, qemu_processes, register_vm_job, variables, vm_node
+from lab.vm import MIRROR, ended, exit_codes, qemu_processes, register_vm_job, variables, vm_node
 from narc.exits import Exit
 
 pytestmark = pytest.mark.root
@@ -31,15 +31,14 @@ on: push
 jobs:
   build:
     runs-on: vm
-    outputs: {host: "${{ steps.name.outputs.host }}"}
     steps:
-      - {id: name, run: 'echo "host=$HOSTNAME" >>"$GITHUB_OUTPUT"'}
+      - run: echo "=ran build $HOSTNAME $(sudo id -un)"
   test:
     runs-on: vm
     needs: build
     strategy: {matrix: {n: [1, 2]}}
     steps:
-      - run: echo "=ran ${{ matrix.n }} $HOSTNAME ${{ needs.build.outputs.host }} $(sudo id -un)"
+      - run: echo "=ran ${{ matrix.n }} $HOSTNAME $(sudo id -un)"
 """
 
 
@@ -101,9 +100,9 @@ def test_a_gitea_workflow_with_needs_and_a_matrix_goes_green(nomad, job):
             wait_for(lambda: len(forge.jobs(repo, "completed")) == 3, "three jobs", timeout=500, every=0.5)
             logs = [forge.log(each) for each in forge.jobs(repo)]
             assert [each["conclusion"] for each in forge.jobs(repo)] == ["success"] * 3, logs
-            ran = sorted(facts(log)["ran"].split() for log in logs if "ran" in facts(log))
-            assert [(n, user) for n, _, _, user in ran] == [("1", "root"), ("2", "root")]
-            assert len({host for _, *hosts, _ in ran for host in hosts}) == 3
+            ran = sorted(facts(log)["ran"].split() for log in logs)
+            assert [(n, user) for n, _, user in ran] == [("1", "root"), ("2", "root"), ("build", "root")]
+            assert len({host for _, host, _ in ran}) == 3
             wait_for(lambda: not service.leftovers(nomad, job), "nothing to be left")
         assert not forge.runners()
 
@@ -153,11 +152,14 @@ def starve(pid):
 
 
 @pytest.mark.parametrize(
-    ("forge", "credential", "code"),
-    [("github", "junk", Exit.BAD_CREDENTIAL), ("github", "eyIucnVubmVyIjogImp1bmsifQ==", Exit.RUNNER_FAILED)],
+    ("resume", "credential", "code"),
+    [(False, "junk", Exit.BAD_CREDENTIAL), (True, "eyIucnVubmVyIjogImp1bmsifQ==", Exit.RUNNER_FAILED)],
+    ids=["plain boot", "resumed"],
 )
-def test_how_the_runner_ended_is_the_tasks_exit_code(nomad, job, forge, credential, code):
-    allocation = ended(nomad, nomad.dispatch(job, f"ending-{code}", credential, forge))
-    events = allocation["TaskStates"]["vm"]["Events"]
-    assert [event["ExitCode"] for event in events if event["Type"] == "Terminated"] == [code]
-    assert credential not in nomad.logs(allocation["ID"], "vm")
+def test_how_the_runner_ended_is_the_tasks_exit_code(nomad, mirror, resume, credential, code):
+    job = register_vm_job(nomad, name=f"ending-{code}", resume=resume)
+    allocation = ended(nomad, nomad.dispatch(job, "runner", credential), timeout=600)
+    assert exit_codes(allocation) == {"prepare": 0, "vm": code}
+    console = nomad.logs(allocation["ID"], "vm")
+    assert ("SeaBIOS" in console) != resume
+    assert credential not in console
