@@ -86,7 +86,7 @@ def command(
 
 
 def _plan(given: "Options", nomad_config: Path, restart_nomad: bool) -> tuple[list["Step"], list[str]]:
-    from narc.node.install import machine, plan, settings, steps
+    from narc.node.install import client, machine, plan, settings, steps
 
     if os.geteuid() != 0:
         raise NarcError("This reads and changes the node's own settings. Run it as root, also with --dry-run.")
@@ -98,8 +98,13 @@ def _plan(given: "Options", nomad_config: Path, restart_nomad: bool) -> tuple[li
     options = plan.settle(saved, given, seen)
     todo = [step for step in plan.plan(options, seen) if step.is_needed()]
     notes = [f"Warning: {warning}" for warning in plan.warnings(options, seen)]
+    if any(isinstance(step, steps.Write) and step.path.name == client.FILE_NAME for step in todo):
+        notes.append(
+            "All who may submit jobs to this node can use the drivers that runners need. To deny them, see "
+            "docs/security.md."
+        )
+        if not restart_nomad:
+            notes.append("Nomad reads its new settings when you run `systemctl restart nomad`. Its tasks keep running.")
     if restart_nomad:
         todo.append(steps.Run(("systemctl", "restart", "nomad")))
-    elif any(isinstance(step, steps.Write) and step.path.parent == nomad_config for step in todo):
-        notes.append("Nomad reads its new settings when you run `systemctl restart nomad`. Its tasks keep running.")
     return todo, notes

@@ -10,9 +10,18 @@ from dataclasses import replace
 
 import pytest
 
-from lab.hosts import ALLOWED, FORBIDDEN, INTERNET, NODE_ADDRESS, OTHER_NODE, Destination, Host, surroundings
+from lab.hosts import (
+    ALLOWED,
+    FORBIDDEN,
+    INTERNET,
+    NODE_ADDRESS,
+    OTHER_NODE,
+    Destination,
+    Host,
+    allocations,
+    surroundings,
+)
 from lab.node import add_runner_node, load_firewall, nft, unload_firewall
-from lab.process import wait_for
 from narc.errors import NarcError
 from narc.node.firewall import prove
 from narc.node.install.settings import Settings, parse_allow, parse_cluster, parse_dns
@@ -27,28 +36,6 @@ SETTINGS = Settings(
 )
 GATEWAY = "10.231.64.1"
 PATIENT, BRIEF = 20, 0.3  # seconds to wait for what should arrive, and for what should not
-SLEEPERS = """
-job "sleepers" {
-  group "sleeper" {
-    count = 2
-    network { mode = "cni/narc" }
-    task "sleep" {
-      driver = "raw_exec"
-      user   = "narc"
-      config {
-        command = "/bin/sleep"
-        args    = ["900"]
-      }
-    }
-  }
-}
-"""
-
-
-class Runner(Host):
-    def __init__(self, allocation):
-        super().__init__(allocation["ID"])
-        self.address = allocation["NetworkStatus"]["Address"]
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +52,7 @@ def node(isolated):
 @pytest.fixture(scope="module")
 def runners(nomad, world):
     add_runner_node(nomad)
-    job = nomad.register(SLEEPERS)
-    wait_for(lambda: [each["ClientStatus"] for each in nomad.allocations(job)] == ["running"] * 2, "two allocations")
-    return [Runner(nomad.call("GET", f"/allocation/{each['ID']}")) for each in nomad.allocations(job)]
+    return allocations(nomad, 2)
 
 
 @pytest.fixture

@@ -33,9 +33,6 @@ class Allowed:
     ports: str = ""
     protocol: str = "tcp"
 
-    def __str__(self) -> str:
-        return str(self.network).removesuffix("/32") + (f":{self.ports}/{self.protocol}" if self.ports else "")
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
