@@ -133,18 +133,19 @@ def _is_connected(probe: socket.socket) -> bool:
 
 @contextlib.contextmanager
 def surroundings() -> Iterator[Host]:
-    """One host beyond the node's default route, which answers for INTERNET, ALLOWED and all that is FORBIDDEN."""
+    """One host next to the node, which answers for INTERNET, ALLOWED and all that is FORBIDDEN."""
+    addresses = {address for address, _ in [INTERNET, *FORBIDDEN.values()]}
+    remote = addresses - {NODE_ADDRESS, OTHER_NODE, FORBIDDEN["the node's gateway address"].address}
     node = Host()
     node.ip(
         "netns add world",
         "link add uplink type veth peer name eth0 netns world",
         f"address add {NODE_ADDRESS}/24 dev uplink",
         "link set uplink up",
-        f"route add default via {OTHER_NODE}",
+        # No default route, so that whatever else is tried, such as the machine's resolver, fails at once.
+        *(f"route add {address} via {OTHER_NODE}" for address in remote),
     )
     world = Host("world")
-    addresses = {address for address, _ in [INTERNET, *FORBIDDEN.values()]}
-    remote = addresses - {NODE_ADDRESS, OTHER_NODE, FORBIDDEN["the node's gateway address"].address}
     world.ip(
         "link set lo up",
         "link set eth0 up",
