@@ -7,7 +7,6 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from lab.light_runner import act_out
@@ -155,7 +154,6 @@ def _job(job: Job) -> dict[str, Any]:
         "name": "test",
         "labels": job.labels,
         "url": f"{URL}/api/v1/repos/acme/app/actions/jobs/{job.id}",
-        "started_at": datetime.fromtimestamp(int(job.started_at), UTC).isoformat(),
     } | ({"runner_name": job.runner} if job.runner else {})
 
 

@@ -55,6 +55,11 @@ class Scheduler:
         self._stop(allocation, lost=lost)
         self._evaluate(self.jobs[allocation["JobID"]])
 
+    def cut_off(self, allocation: Json) -> None:
+        """Lose an allocation whose machine runs on."""
+        self._update(allocation, DesiredStatus="stop", ClientStatus="lost")
+        self._evaluate(self.jobs[allocation["JobID"]])
+
     def crash(self, allocation: Json, *, oom: bool = False) -> None:
         self._finish(allocation, 137, oom=oom)
 

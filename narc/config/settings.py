@@ -42,6 +42,7 @@ class ScaleSet(Table):
     runner_group: v.Label = "default"
     max_duration: v.Timeout = 6.25 * 3600
     idle_timeout: v.Duration = 300
+    prepare_timeout: v.Timeout = 2 * 3600
     start_timeout: v.Timeout = 240
     stall_timeout: v.Timeout = 60
     end_timeout: v.Timeout = 30
@@ -67,6 +68,7 @@ class ScaleSet(Table):
             warm=sizes["warm"],
             max_duration=self.max_duration,
             idle_timeout=self.idle_timeout,
+            prepare_timeout=self.prepare_timeout,
             start_timeout=self.start_timeout,
             stall_timeout=self.stall_timeout,
             end_timeout=self.end_timeout,

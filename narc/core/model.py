@@ -24,6 +24,7 @@ class Reason(StrEnum):
     MAX_DURATION = auto()
     STALLED = auto()
     OUTDATED = auto()
+    MISLABELLED = auto()
     DEREGISTERED = auto()
     LINGERED = auto()
     # What happens to it.
@@ -90,7 +91,7 @@ class Job:
     id: str = ""
     name: str = ""
     queued: float | None = None
-    started: float | None = None
+    started: float = 0  # when narc first saw it, by its own clock
     over: bool = False
 
 
@@ -124,6 +125,7 @@ class Policy:
     warm: int
     max_duration: float
     idle_timeout: float
+    prepare_timeout: float
     start_timeout: float
     stall_timeout: float
     end_timeout: float

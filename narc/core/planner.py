@@ -11,7 +11,12 @@ LAUNCHES_AT_ONCE = 40  # below a target's bound on calls, so that a burst leaves
 SETTLE = 3.0  # seconds for the forge's counts and its runners' states, which arrive apart, to agree
 FAILURES_BEFORE_PROBING = 3  # after this many in a row, one runner at a time tests whether the fault is over
 _PROVEN_AFTER = 10
-_CAUSES = {Reason.START_TIMEOUT: "it was not online within start_timeout", Reason.OOM_KILLED: "it ran out of memory"}
+_FAILURES = {
+    Reason.FAILED_TO_START: "it exited without taking a job",
+    Reason.START_TIMEOUT: "it was not online in time",
+    Reason.OOM_KILLED: "it ran out of memory",
+    Reason.MISLABELLED: "it lacked the scale set's labels; the runner's own configuration must not set any",
+}
 
 SUPPLY = (State.PENDING, State.STARTING, State.IDLE)
 
@@ -71,7 +76,7 @@ def follow(trend: Trend, policy: Policy, runners: Sequence[Runner], forge: Forge
     trend = replace(trend, vanished=frozenset(each for each in trend.vanished | gone if each[1] > forge.counted))
     # Coming online proves little: GitHub refuses an old runner only after that.
     idle = (runner.since for runner in runners if runner.state is State.IDLE and now - runner.since >= _PROVEN_AFTER)
-    last_start = max([trend.last_start, *(runner.job.started or 0 for runner in runners if runner.job)])
+    last_start = max([trend.last_start, *(runner.job.started for runner in runners if runner.job)])
     recovered = max([last_start, *idle]) > trend.boots.failed
     return replace(trend, last_start=last_start, boots=trend.boots.after_success() if recovered else trend.boots)
 
@@ -79,16 +84,17 @@ def follow(trend: Trend, policy: Policy, runners: Sequence[Runner], forge: Forge
 def after_ending(trend: Trend, runner: Runner, reason: Reason, now: float) -> Trend:
     if reason is Reason.COMPLETED:
         return replace(trend, boots=trend.boots.after_success())
-    if (
-        runner.job
-        or not runner.child
-        or reason not in (Reason.FAILED_TO_START, Reason.START_TIMEOUT, Reason.OOM_KILLED)
-    ):
+    if runner.job or not runner.child or reason not in _FAILURES:
         return trend
     child = runner.child
-    detail = child.outcome.detail or "it exited without taking a job"
-    cause = f"{runner.name} on {child.node}: {detail if reason is Reason.FAILED_TO_START else _CAUSES[reason]}"
+    detail = child.outcome.detail if reason is Reason.FAILED_TO_START else ""
+    cause = f"{runner.name} on {child.node}: {detail or _FAILURES[reason]}"
     return replace(trend, boots=trend.boots.after_failure(cause, launched=child.dispatched, now=now))
+
+
+def is_failing(policy: Policy, trend: Trend, now: float) -> bool:
+    backoff = trend.pause(now)
+    return policy.job_changed is None or bool(backoff and backoff.failures >= FAILURES_BEFORE_PROBING)
 
 
 def is_booting(runners: Sequence[Runner]) -> bool:
@@ -129,9 +135,8 @@ def _fate(policy: Policy, runner: Runner, forge: ForgeView, trend: Trend, now: f
         return None
     if runner.verdict or runner.phase is Phase.EVICTED:
         return Stop(runner.name, runner.verdict or Reason.EVICTED)
-    if runner.state is State.BUSY:
-        started = (runner.job and runner.job.started) or now
-        return Stop(runner.name, Reason.MAX_DURATION) if now - started >= policy.max_duration else None
+    if runner.job and runner.state is State.BUSY:
+        return Stop(runner.name, Reason.MAX_DURATION) if now - runner.job.started >= policy.max_duration else None
     reason = _unfit(policy, runner, trend, now) if forge.complete else None
     return Retire(runner.name, reason) if reason else None
 
@@ -143,21 +148,25 @@ def _unfit(policy: Policy, runner: Runner, trend: Trend, now: float) -> Reason |
             return Reason.LINGERED if runner.job else Reason.DEREGISTERED
         return None
     if runner.state is State.STARTING:
-        return Reason.START_TIMEOUT if runner.phase is Phase.RUNNING and age >= policy.start_timeout else None
-    if _outdated(policy, runner):
-        return Reason.OUTDATED
+        limit = policy.start_timeout if runner.phase is Phase.RUNNING else policy.prepare_timeout
+        return Reason.START_TIMEOUT if age >= limit else None
+    if reason := _outdated(policy, runner):
+        return reason
     beside_a_job = min(age, now - trend.waits[0]) if trend.waits else 0
     if runner.state is State.IDLE and beside_a_job >= trend.patience(policy.stall_timeout):
         return Reason.STALLED
     return None
 
 
-def _outdated(policy: Policy, runner: Runner) -> bool:
+def _outdated(policy: Policy, runner: Runner) -> Reason | None:
     if runner.child is None or policy.job_changed is None:
-        return False
+        return None
+    if runner.child.job != policy.job or runner.child.dispatched < policy.job_changed:
+        return Reason.OUTDATED
     labels = runner.registration.labels if runner.registration else None
-    relabelled = labels is not None and not labels >= policy.labels
-    return relabelled or runner.child.job != policy.job or runner.child.dispatched < policy.job_changed
+    if labels is None or labels >= policy.labels:
+        return None
+    return Reason.MISLABELLED if labels else Reason.SURPLUS  # with none, an earlier pass has begun to retire it
 
 
 def _trim(
@@ -173,9 +182,10 @@ def _trim(
             return
         if runner.child is None:
             continue
+        unused = runner.state is State.IDLE or runner.phase is Phase.PREPARING
         if over_max > 0 or (settled and runner.state is State.PENDING):
             yield Retire(runner.name, Reason.SURPLUS)
-        elif runner.state is State.IDLE and now - runner.since >= policy.idle_timeout:
+        elif unused and now - runner.since >= policy.idle_timeout:
             if settled:
                 yield Retire(runner.name, Reason.IDLE_TIMEOUT)
         elif runner.state is not State.PENDING:

@@ -73,8 +73,7 @@ def _job(before: Runner | None, told: Job | None, now: float) -> Job | None:
         return known and replace(known, over=True)
     if known and known.id == told.id:
         return known if known.over == told.over else replace(known, over=told.over)
-    started_unseen = before is None or (before.adopted and not before.was_online)
-    return replace(told, started=min(told.started or now, now) if started_unseen else now)
+    return replace(told, started=now)
 
 
 def ending(runner: Runner, *, left_registered: bool) -> Reason:

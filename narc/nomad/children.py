@@ -62,6 +62,7 @@ class Dispatch:
     runner: str
     owner: str  # the key of its scale set
     submitted: float
+    changed: float = 0
     stopped: bool = False
     allocations: dict[str, Allocation] = field(default_factory=dict)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import random
-import time
 import uuid
 
 from narc.errors import NarcError
@@ -24,7 +23,7 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        return time.time() < self._expires
+        return _now() < self._expires
 
     async def acquire(self) -> bool:
         """Try once, and pause if another replica leads."""
@@ -40,7 +39,7 @@ class Lease:
     async def hold(self) -> None:
         """Renew the lock, and return once it cannot be relied on."""
         while self.held:
-            await asyncio.sleep(min(RENEW_EVERY, self._expires - time.time()))
+            await asyncio.sleep(min(RENEW_EVERY, self._expires - _now()))
             with contextlib.suppress(NarcError):
                 await self._claim("renew")
 
@@ -51,7 +50,7 @@ class Lease:
                 await self._call("release", {"Lock": {"ID": self._id}})
 
     async def _claim(self, verb: str) -> bool:
-        sent = time.time()
+        sent = _now()
         lock = {"ID": self._id, "TTL": f"{TTL}s", "LockDelay": "1s"}
         granted = await self._call(verb, {"Items": {"format": "1"}, "Lock": lock})
         self._id, self._expires = (self._id, sent + TTL) if granted else ("", 0)
@@ -61,3 +60,8 @@ class Lease:
         url, headers = self._nomad.url(self._path, {f"lock-{verb}": ""}), self._nomad.headers()
         reply = await self._nomad.api.send(f"{verb} lock", "PUT", url, headers, body, absent=[404, 409], timeout=4)
         return reply.status == 200
+
+
+def _now() -> float:
+    """A clock that nobody can set back."""
+    return asyncio.get_running_loop().time()

@@ -17,6 +17,7 @@ from narc.nomad.client import Nomad, escape
 from narc.nomad.runner_job import RunnerJob, read_runner_job
 
 RELIST_EVERY = 20
+_UNCLAIMED_AFTER = 600
 _SOON = 0.5  # lets one listing serve many who ask
 _LATEST = str(2**62)  # with no index, Nomad first replays its last 100 events, and with them reaped runners
 _LIVE_CHILDREN = 'ParentID != "" and Status != "dead"'
@@ -117,6 +118,7 @@ class Mirror:
     async def _list(self) -> None:
         self._relist_wanted = False
         self._listings_started += 1
+        self._forget_unclaimed()
         known_before = list(self._dispatches)
         for name in list(self.runner_jobs):
             await self._read_runner_job(name)
@@ -139,6 +141,13 @@ class Mirror:
         async with self._listed:
             self._last_whole_listing = self._listings_started
             self._listed.notify_all()
+
+    def _forget_unclaimed(self) -> None:
+        """No scale set reaps the children of another deployment in the namespace."""
+        for dispatch in list(self._dispatches.values()):
+            child = self._children[dispatch.owner][dispatch.id]
+            if child.phase is Phase.OVER and time.time() - dispatch.changed > _UNCLAIMED_AFTER:
+                self.forget(child)
 
     def _agrees(self, id: str, job: Mapping[str, Any] | None, live: list[Any]) -> bool:
         """Take in what the listings say of a child, and tell whether that is the whole story."""
@@ -171,4 +180,5 @@ class Mirror:
         child = dispatch.child(self.runner_jobs.get(dispatch.job, RunnerJob()).side_tasks)
         if self._children[dispatch.owner].get(child.id) != child:
             self._children[dispatch.owner][child.id] = child
+            dispatch.changed = time.time()
             self._wake(dispatch.owner)

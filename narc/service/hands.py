@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
-from narc.core.model import Reason
+from narc.core.model import ForgeView, Reason
 from narc.core.runners import Runner, ending
 from narc.errors import NarcError
 from narc.forges import Queue
@@ -27,6 +27,7 @@ class Identity:
 class Hands:
     def __init__(self, identity: Identity, queue: Queue, cluster: Cluster, journal: Journal) -> None:
         self._identity, self._queue, self._cluster, self._journal = identity, queue, cluster, journal
+        self._cut_off: set[str] = set()  # runners on lost nodes, which may yet finish their jobs
 
     async def launch(self, name: str, job: str) -> None:
         identity = self._identity
@@ -51,15 +52,29 @@ class Hands:
 
     async def reap(self, runner: Runner) -> Reason:
         assert runner.child
-        await self._cluster.delete_credential(runner.child.job, runner.name)
-        left_registered = False
-        if not self._queue.trouble:
+        try:
+            await self._cluster.delete_credential(runner.child.job, runner.name)
+        except ApiError as error:
+            if error.transient:
+                raise
+            self._journal.log.error("credential left behind", runner=runner.name, error=str(error))
+        # Unless the forge says otherwise, a runner that was never seen with a job has not run one.
+        left_registered = not runner.job
+        if runner.child.outcome.lost and runner.job:
+            self._cut_off.add(runner.name)
+        elif not self._queue.trouble:
             with contextlib.suppress(NarcError):  # the sweep tries again
                 left_registered = await self._queue.remove(runner.name)
         reason = ending(runner, left_registered=left_registered)
         self._journal.ended(runner, reason)
         self._cluster.mirror.forget(runner.child)
         return reason
+
+    def belongings(self, forge: ForgeView) -> list[str]:
+        """The names of the scale set's variables, and of those of its registrations that could be swept now."""
+        self._cut_off = {name for name in self._cut_off if name in forge.jobs and not forge.jobs[name].over}
+        names = [*self._cluster.mirror.variables, *(() if self._queue.trouble else forge.registrations)]
+        return [name for name in names if name.startswith(self._identity.prefix) and name not in self._cut_off]
 
     async def sweep(self, name: str) -> bool:
         """Clear away a variable or registration that has no child. False if the forge will not let go of it yet."""

@@ -88,14 +88,15 @@ class Scaler:
 
     def _pass(self, now: float) -> None:
         policy = self.policy(now)
-        self.queue.configure(self.settings, policy.max, leaving=self.leaving)
+        failing = planner.is_failing(policy, self.trend, now)
+        self.queue.configure(self.settings, policy.max, leaving=self.leaving, failing=failing)
         forge = self.queue.view()
         runners = self._observe(policy, forge, now)
         for action in planner.plan(policy, runners, forge, self.trend, now):
             self._apply(action, policy, forge, now)
 
-        for name in [*self._mirror.variables, *forge.registrations]:
-            if name.startswith(self.identity.prefix) and name not in self.runners and name not in self._in_hand:
+        for name in self._hands.belongings(forge):
+            if name not in self.runners and name not in self._in_hand:
                 self._start(name, self._sweep(name))
         if planner.is_booting(runners):
             self.queue.hurry()
@@ -120,6 +121,7 @@ class Scaler:
         return runners
 
     def _apply(self, action: Action, policy: Policy, forge: ForgeView, now: float) -> None:
+        self.journal.log.debug("planned", action=repr(action), waiting=forge.waiting, max=policy.max, warm=policy.warm)
         if isinstance(action, Launch):
             name = f"{self.identity.prefix}{random.getrandbits(40):010x}"
             self.launching.add(name)

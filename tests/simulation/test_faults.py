@@ -1,5 +1,6 @@
 """Faults of runners, of Nomad and of narc itself."""
 
+import functools
 import itertools
 import time
 from asyncio import sleep
@@ -7,6 +8,7 @@ from asyncio import sleep
 import pytest
 
 from lab.memory.world import URLS
+from narc.core.names import scale_set_key
 
 
 async def test_a_runner_that_never_comes_online_is_replaced(world, forge):
@@ -244,3 +246,60 @@ async def test_a_runner_from_another_autoscaler_is_adopted_by_its_meta(world):
     await world.succeed(job)
     await world.tidy()
     assert world.launches == 1
+
+
+async def test_a_runner_stuck_before_its_main_task_is_replaced(world, forge):
+    await world.start(world.target(forge, prepare_timeout="2m"))
+    world.nomad.prestart = 1e6
+    job = world.queue(forge)
+    await sleep(5)
+    world.nomad.prestart = 0.1
+    await world.succeed(job, within=130)
+    await world.tidy()
+
+
+async def test_a_surplus_runner_stuck_before_its_main_task_is_retired(world, forge):
+    await world.start(world.target(forge, idle_timeout="1m"))
+    world.nomad.prestart = 1e6
+    job = world.queue(forge)
+    await sleep(5)
+    world.cancel(job)
+    await world.tidy(70)
+
+
+async def test_a_credential_that_narc_may_not_delete_holds_no_slot(world, forge):
+    await world.start(world.target(forge, max=1))
+    world.nomad.faults.add("DELETE", "/var/nomad/jobs/", status=403)
+    await world.succeed(world.queue(forge), world.queue(forge))
+    assert world.log("credential left behind")
+
+
+async def test_a_forge_outage_does_not_make_narc_hammer_nomad(world, forge):
+    narc = await world.start(world.target(forge))
+    for number in range(10):
+        world.queue(forge, f"sleep {10 + number}")
+    await world.until(lambda: len(narc.runners("busy")) == 10)
+    getattr(world, forge).faults.add(reset=True)
+    await sleep(200)
+    assert len(world.nomad.faults.seen("GET", "^/v1/allocations")) < 20
+
+
+async def test_a_job_on_a_node_that_is_only_cut_off_can_finish(world, forge):
+    narc = await world.start(world.target(forge, max=1))
+    job = world.queue(forge, "sleep 60")
+    await world.until(lambda: narc.runners("busy"))
+    world.nomad.cut_off(world.allocation(job.runner))
+    await world.succeed(job, within=60)
+    assert world.endings() == ["node_lost"]
+    await world.tidy()
+
+
+async def test_another_deployments_children_are_forgotten(world):
+    narc = await world.start(world.target("github"))
+    world.breakdown = lambda: 0
+    world.nomad.variables.items["nomad/jobs/runner/theirs"] = {}
+    world.nomad.dispatch("runner", {"runner_name": "theirs", "narc_target": "elsewhere", "narc_scaleset": "linux"})
+    children = functools.partial(narc.replica.leader.mirror.children, scale_set_key("elsewhere", "linux"))
+    await world.until(children)
+    await world.until(lambda: not children(), 700, every=10)
+    assert world.leftovers() == ["nomad/jobs/runner/theirs"]

@@ -166,3 +166,46 @@ async def test_two_deployments_on_one_gitea_leave_each_other_alone(world):
     await world.start(world.target("gitea"))
     await sleep(60)
     assert len(world.gitea.registered) == 1
+
+
+async def test_a_runner_that_declares_other_labels_is_explained_and_not_churned(world):
+    fetch = world.gitea.fetch
+
+    def fetch_with_other_labels(runner):
+        runner.labels = runner.labels and ["ubuntu-latest"]
+        return fetch(runner)
+
+    world.gitea.fetch = fetch_with_other_labels
+    narc = await world.start(world.target("gitea"))
+    world.queue("gitea")
+    await sleep(300)
+    assert world.launches < 15
+    assert "lacked the scale set's labels" in narc.scale_set()["why"]
+
+
+@pytest.mark.parametrize("fault", ["missing", "broken"])
+async def test_a_set_that_cannot_launch_leaves_its_jobs_to_the_next_best(world, fault):
+    world.nomad.register("broken")
+    world.breakdown = lambda: 1 if world.nomad.children()[-1]["ParentID"] == "broken" else None
+    world.spawn(world.target("gitea", {"name": "linux", "job": fault}, {"name": "wide", "labels": ["linux", "gpu"]}))
+    await world.succeed(world.queue("gitea"))
+
+
+async def test_a_cancelled_job_may_clean_up_for_as_long_as_gitea_keeps_its_runner(world):
+    world.gitea.version = "1.27.0"
+    narc = await world.start(world.target("gitea"))
+    job = world.queue("gitea", "sleep 120")
+    await world.until(lambda: narc.runners("busy"))
+    job.state = "cancelling"
+    await world.succeed(job, within=120)
+
+
+async def test_a_mass_retirement_holds_up_no_other_set(world):
+    big, small = {"name": "big", "max": 60, "warm": 60}, {"name": "linux", "max": 1, "warm": 1}
+    narc = await world.start(world.target("gitea", big, small))
+    await world.until(lambda: len(narc.runners("idle")) == 61)
+    world.gitea.faults.add(latency=0.1)
+    world.reload(narc, world.target("gitea", big | {"max": 0}, small))
+    await sleep(2)
+    world.reload(narc, world.target("gitea", big | {"max": 0}, small | {"labels": ["linux", "new"]}))
+    await world.succeed(world.queue("gitea", labels="new"), within=15)

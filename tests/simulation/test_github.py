@@ -236,3 +236,58 @@ async def test_a_burst_stays_within_githubs_limits(world):
     await world.succeed(*jobs, within=400)
     assert world.github.peak_calls + len(names) <= 100
     assert {call.status for call in world.github.faults.seen("POST", "generatejitconfig")} == {200}
+
+
+@pytest.mark.parametrize(("method", "path"), [("DELETE", "/sessions/"), ("GET", "/acquirablejobs")])
+async def test_a_call_that_only_helps_may_fail_for_ever(world, method, path):
+    world.github.switches.statistics = {"totalAvailableJobs": 1}
+    await (await world.start(world.target("github"))).stop()
+    world.github.faults.add(method, path, status=500)
+    world.spawn(world.target("github"))
+    await world.succeed(world.queue("github"), within=10)
+
+
+async def test_a_set_removed_while_its_polls_fail_is_wound_down(world):
+    narc = await world.start(world.target("github"))
+    world.github.faults.add("GET", POLL, status=500)
+    await sleep(70)
+    world.reload(narc, world.target("github", name="rest"))
+    await world.until(lambda: world.log("scale set wound down"))
+
+
+async def test_statistics_stuck_at_0_beside_a_job_that_is_assigned_again(world):
+    world.github.switches.statistics = {"totalAssignedJobs": 0, "totalRunningJobs": 0}
+    await world.start(world.target("github"))
+    world.nomad.resize(0)
+    job = world.queue("github")
+    await sleep(320)
+    world.nomad.resize(10)
+    await world.succeed(job, within=5)
+
+
+async def test_statistics_that_lag_behind_an_event(world):
+    narc = await world.start(world.target("github"))
+    world.queue("github", "sleep 3000")
+    await world.until(lambda: narc.runners("busy"))
+    world.github.switches.statistics = {"totalAssignedJobs": 1}
+    await world.succeed(world.queue("github"), within=5)
+
+
+@pytest.mark.parametrize(("path", "status"), [("runner-registration$", 403), ("^/_(service|queue)/", 401)])
+async def test_a_lasting_refusal_spends_little_rest_quota(world, path, status):
+    world.github.faults.add(path=path, status=status)
+    narc = world.spawn(world.target("github", {"name": "a"}, {"name": "b"}))
+    await sleep(3600)
+    assert len(world.github.faults.seen(path="^/(?!_)")) < 100
+    world.github.faults.clear()
+    await world.until(lambda: narc.leads, 130)
+
+
+async def test_launches_back_off_even_while_runners_cannot_be_listed(world):
+    await world.start(world.target("github"))
+    world.github.faults.add("GET", "/agents$", status=500)
+    await sleep(20)
+    world.breakdown = lambda: 0
+    world.queue("github")
+    await sleep(60)
+    assert world.launches < 10

@@ -20,7 +20,8 @@ policies = st.builds(
     max=st.integers(0, 8),
     warm=st.integers(0, 4),
     **dict.fromkeys(
-        ["max_duration", "idle_timeout", "start_timeout", "stall_timeout", "end_timeout"], spans.map(lambda s: s + 1)
+        ["max_duration", "idle_timeout", "prepare_timeout", "start_timeout", "stall_timeout", "end_timeout"],
+        spans.map(lambda s: s + 1),
     ),
     scale_up_delay=spans,
     job_changed=st.sampled_from([None, 0, 0, NOON]),

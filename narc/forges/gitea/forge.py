@@ -65,14 +65,16 @@ class Gitea:
         queued, running = self._queued.rows, self._running.rows
         # A job's created_at is its run's, which overstates the wait of one that needs others.
         self._queued_at = {id: self._queued_at.get(id) or row.seen for id, row in (running | queued).items()}
-        jobs = {row.runner: self._job(row) for row in running.values()}
-        if self.jobs.keys() - jobs.keys():
+        jobs = {row.runner: Job(id=str(id), name=row.name, queued=self._queued_at[id]) for id, row in running.items()}
+        # A job is over once Gitea has deleted its runner: from 1.27 a cancelled one leaves the list to clean up first.
+        if ending := {n: job for n, job in self.jobs.items() if n not in jobs and n in self.roster.registrations}:
+            jobs |= ending
             self.roster.hurry()
         self.registrar.forget_spent()
 
-        open_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if queue.capacity}
-        drained_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if not queue.capacity}
-        home = functools.cache(lambda labels: best_match(labels, open_sets) or best_match(labels, drained_sets))
+        open_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if queue.able}
+        other_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if not queue.able}
+        home = functools.cache(lambda labels: best_match(labels, open_sets) or best_match(labels, other_sets))
         waiting: defaultdict[str | None, list[Row]] = defaultdict(list)
         for row in queued.values():
             if row.id not in running:
@@ -87,10 +89,6 @@ class Gitea:
                 queue.running = sum(home(row.labels) == queue.settings.name for row in running.values())
                 queue.wake()
 
-    def _job(self, row: Row) -> Job:
-        # Gitea cuts times to the second, and a job must not lose that much of its max_duration.
-        return Job(id=str(row.id), name=row.name, queued=self._queued_at[row.id], started=row.started + 1)
-
     def _listed(self) -> None:
         for queue in self.queues:
             queue.wake()
@@ -101,16 +99,18 @@ class GiteaQueue:
 
     def __init__(self, forge: Gitea, settings: ScaleSet, wake: Callable[[], None]) -> None:
         self.settings, self.wake = settings, wake
-        self.capacity = self.running = 0
+        self.able = False  # to launch; if not, its jobs go to the next best
+        self.running = 0
         self.demand: tuple[int, int | None] = 0, None  # how many jobs wait, and the oldest one's id
         self._forge = forge
+        self._retirements = asyncio.Lock()
 
     @property
     def trouble(self) -> str | None:
         return self._forge.link.trouble or self._forge.roster.link.trouble
 
-    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool) -> None:
-        self.settings, self.capacity = settings, capacity
+    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, failing: bool = False) -> None:
+        self.settings, self.able = settings, capacity > 0 and not failing
 
     async def watch(self) -> NoReturn:
         self._forge.queues.append(self)
@@ -139,7 +139,7 @@ class GiteaQueue:
         return await self._forge.registrar.mint(runner, self.settings.labels)
 
     async def retire(self, runner: str) -> bool:
-        return await self._forge.registrar.retire(runner)
+        return await self._forge.registrar.retire(runner, self._retirements)
 
     async def remove(self, runner: str) -> bool:
         return await self._forge.registrar.remove(runner)

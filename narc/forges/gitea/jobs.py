@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from narc.forges.gitea.client import Client
@@ -21,7 +20,6 @@ class Row:
     name: str
     labels: tuple[str, ...]
     runner: str
-    started: float
     seen: float  # when narc first saw it in this listing
 
 
@@ -75,7 +73,6 @@ class Listing:
             name=f"{repository}: {raw['name']}",
             labels=tuple(raw["labels"] or ()),
             runner=raw.get("runner_name", ""),
-            started=datetime.fromisoformat(raw["started_at"]).timestamp(),
             seen=known.seen if known else time.time(),
         )
 

@@ -26,7 +26,6 @@ class Registrar:
         self._client, self._roster, self._queued, self._running = client, roster, queued, running
         # Before 1.26 only a runner itself can change its labels. These stay in memory, and go once it has a job.
         self._voices: dict[str, dict[str, str]] = {}
-        self._checks = asyncio.Lock()
 
     async def mint(self, name: str, labels: tuple[str, ...]) -> str:
         try:
@@ -52,11 +51,12 @@ class Registrar:
         busy = {row.runner for row in self._running.rows.values()}
         self._voices = {n: v for n, v in self._voices.items() if n in self._roster.registrations and n not in busy}
 
-    async def retire(self, name: str) -> bool:
+    async def retire(self, name: str, one_at_a_time: asyncio.Lock) -> bool:
+        """The last checks of each runner wait their turn, so that none sits in a queue between check and deletion."""
         listed = self._roster.registrations.get(name)
         if fenced := listed and await self._fence(name, listed.id):
             await asyncio.sleep(FETCH_TIMEOUT)
-        async with self._checks:
+        async with one_at_a_time:
             if fenced and await self._may_take_a_job(fenced):
                 return False
             if not await self._running.read_all() or any(row.runner == name for row in self._running.rows.values()):

@@ -13,8 +13,7 @@ from narc.config import Target, read_private_key, read_secret
 from narc.http import Api, ApiError
 
 _RENEW_EARLY = 120
-# These calls spend REST quota, so a failure is repeated to callers for a while rather than tried again.
-_REMEMBER_OUTAGE, _REMEMBER_REFUSAL = 3, 120
+_AFTER_OUTAGE, _LONGEST_PAUSE = 3, 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,34 +44,43 @@ def app_token(client_id: str, key_file: Path) -> str:
 
 
 class Authenticator:
+    """Signing in spends REST quota, so it slows down for as long as GitHub refuses the outcome."""
+
     def __init__(self, target: Target, rest: Api) -> None:
         self.target = target
         self._rest = rest
         self._lock = asyncio.Lock()
         self._access: Access | None = None
-        self._failure: tuple[ApiError, float, object] | None = None
+        self._failure: ApiError | None = None
+        self._tried: object = None
+        self._attempts = 0  # since the service last accepted a token
+        self._not_before = 0.0
+
+    def accepted(self) -> None:
+        self._attempts, self._not_before = 0, 0
 
     async def access(self, rejected: Access | None = None) -> Access:
         """Access that is good for a while. Pass the last one if the service has rejected it."""
         async with self._lock:
             if not self._access or self._access is rejected or time.time() >= self._access.renew_at:
-                self._access = None
-                self._access = await self._sign_in_sparingly()
+                await self._sign_in_if_due()
+            if self._failure:
+                raise self._failure.with_traceback(None)
+            assert self._access
             return self._access
 
-    async def _sign_in_sparingly(self) -> Access:
+    async def _sign_in_if_due(self) -> None:
         auth = self.target.auth
         secrets = auth, [read_secret(file, one_word=False) for file in (auth.token_file, auth.private_key_file) if file]
-        if self._failure:
-            error, until, tried = self._failure
-            if time.time() < until and tried == secrets:
-                raise error.with_traceback(None)
+        if time.time() < self._not_before and secrets == self._tried:
+            return
         try:
-            return await self._sign_in()
+            self._access, self._failure = await self._sign_in(), None
         except ApiError as error:
-            remember = _REMEMBER_OUTAGE if error.transient else _REMEMBER_REFUSAL
-            self._failure = error, time.time() + remember, secrets
-            raise
+            self._access, self._failure = None, error
+        outage = self._failure is not None and self._failure.transient
+        pause = _AFTER_OUTAGE if outage else min(_LONGEST_PAUSE, 2 ** min(self._attempts, 8) - 1)
+        self._attempts, self._not_before, self._tried = self._attempts + (not outage), time.time() + pause, secrets
 
     async def _sign_in(self) -> Access:
         path, needs = scope(self.target)
@@ -84,12 +92,8 @@ class Authenticator:
                 raise
             remedy = f"check the URL, and that the credentials are current and have {needs}"
             raise ApiError(f"{error}; {remedy}", status=error.status) from None
-        try:
-            body = {"url": self.target.url, "runner_event": "register"}
-            reply = await self._call("sign in", "actions/runner-registration", f"RemoteAuth {ticket['token']}", body)
-        except ApiError as error:
-            # GitHub now and then refuses a registration token that it has only just made.
-            raise ApiError(str(error), retry_after=error.retry_after) from None
+        body = {"url": self.target.url, "runner_event": "register"}
+        reply = await self._call("sign in", "actions/runner-registration", f"RemoteAuth {ticket['token']}", body)
         claims = jwt.decode(reply["token"], options={"verify_signature": False})
         now = time.time()
         lifetime = claims["exp"] - now

@@ -51,10 +51,13 @@ class Client:
             )
             headers = {"Authorization": f"Bearer {token or access.token}"}
             try:
-                return await self._service.call(operation, method, url, headers, body, absent=absent)
+                reply = await self._service.call(operation, method, url, headers, body, absent=absent)
             except ApiError as error:
                 if error.status != 401 or token or rejected:
                     raise
+            else:
+                self._auth.accepted()
+                return reply
 
     async def items(self, operation: str, path: str, **query: str | int) -> list[Any]:
         reply = await self.call(operation, "GET", path, None, token=None, absent=(), **query)

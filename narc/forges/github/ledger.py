@@ -1,5 +1,6 @@
 """Works out a scale set's demand from GitHub's statistics and events, either of which can be wrong."""
 
+import math
 from dataclasses import replace
 
 from narc.core.model import Job, Registration
@@ -14,7 +15,8 @@ class Ledger:
         self.statistics = Statistics()
         self.jobs: dict[str, Job] = {}  # by runner name
         self._assigned: dict[str, float] = {}  # jobs that wait, with when narc heard of them
-        self._closed: dict[str, float] = {}  # jobs that no longer wait, so that a late event cannot reopen them
+        # Jobs that no longer wait, with when narc heard so, and up to when an assignment of theirs is old news.
+        self._closed: dict[str, tuple[float, float]] = {}
 
     @property
     def running(self) -> int:
@@ -28,24 +30,26 @@ class Ledger:
         return max(0, self.statistics.total_assigned_jobs - self.running, len(self._assigned) - unnamed)
 
     def record(self, event: Event, now: float) -> None:
-        if event.message_type == "JobAssigned" and event.key not in self._closed:
-            self._assigned[event.key] = now
+        assigned = seconds(event.scale_set_assign_time) or 0
+        if event.message_type == "JobAssigned":
+            if event.key not in self._closed or assigned > self._closed[event.key][1]:
+                self._assigned[event.key] = now
         elif event.message_type in ("JobStarted", "JobCompleted"):
             self._assigned.pop(event.key, None)
-            self._closed[event.key] = now
+            # GitHub cancels a job that no runner has taken, and then assigns it again.
+            self._closed[event.key] = now, math.inf if event.runner_name else assigned
             known = self.jobs.get(event.runner_name)
             if event.runner_name and not (known and known.over and known.id == event.key):
                 self.jobs[event.runner_name] = Job(
                     id=event.key,
                     name=f"{event.owner_name}/{event.repository_name}: {event.job_display_name}",
                     queued=seconds(event.queue_time) or seconds(event.scale_set_assign_time),
-                    started=seconds(event.runner_assign_time),
                     over=event.message_type == "JobCompleted",
                 )
 
     def count(self, statistics: Statistics | None) -> None:
         self.statistics = statistics or self.statistics
-        # Statistics that count any job are not stuck at 0, so they outrank events, which get lost.
+        # Statistics that count any job are not stuck at 0, so they outrank earlier events, which get lost.
         if statistics and statistics.total_assigned_jobs:
             self._assigned.clear()
 
@@ -74,4 +78,4 @@ class Ledger:
                 else:
                     self.job_is_over(name)
         self._assigned = {key: at for key, at in self._assigned.items() if now - at < _REASSIGNED_AFTER}
-        self._closed = {key: at for key, at in self._closed.items() if now - at < _REMEMBER}
+        self._closed = {key: times for key, times in self._closed.items() if now - times[0] < _REMEMBER}

@@ -53,6 +53,7 @@ class Listener:
     async def _step(self) -> None:
         if self.leaving:
             await self._hang_up()
+            self.stale = None
             self.link.works()
             await asyncio.sleep(1)
             return
@@ -107,9 +108,9 @@ class Listener:
 
     async def _handle(self, session: Session, message: Message) -> None:
         events, now = message.events, time.time()
+        self.ledger.count(message.statistics)
         for event in events:
             self.ledger.record(event, now)
-        self.ledger.count(message.statistics)
         self._wake()
         # Acquired before it is acknowledged, an offer survives a crash.
         await self._acquire(session, [event for event in events if event.message_type == "JobAvailable"])
@@ -129,8 +130,9 @@ class Listener:
         self.ledger.count(statistics)
         if statistics and statistics.total_available_jobs:
             path = f"{SETS}/{session.scale_set}/acquirablejobs"
-            offers = Listing.model_validate(await self._client.call("list offers", "GET", path, absent=[404]) or {})
-            await self._acquire(session, [Event.model_validate(offer) for offer in offers.value])
+            with contextlib.suppress(ApiError):  # messages bring offers too, so this must not stop the polls
+                offers = Listing.model_validate(await self._client.call("list offers", "GET", path) or {})
+                await self._acquire(session, [Event.model_validate(offer) for offer in offers.value])
 
     async def _acquire(self, session: Session, offers: list[Event]) -> None:
         if self._capacity:  # no call gives a job back

@@ -87,7 +87,6 @@ class Event(Shape):
     job_display_name: str = ""
     queue_time: Annotated[datetime | None, Lenient] = None
     scale_set_assign_time: Annotated[datetime | None, Lenient] = None
-    runner_assign_time: Annotated[datetime | None, Lenient] = None
 
     @property
     def key(self) -> str:

@@ -31,7 +31,8 @@ class Session:
         path = f"{SETS}/{scale_set}/sessions"
         if stale := notes.get("session"):
             # Left alone, a dead process's session would shut this one out for a minute or more.
-            await client.call("close session", "DELETE", f"{path}/{stale}", absent=[400, 404])
+            with contextlib.suppress(ApiError):
+                await client.call("close session", "DELETE", f"{path}/{stale}", absent=[400, 404])
         try:
             return cls(client, scale_set, await client.call("open session", "POST", path, {"ownerName": "narc"}))
         except ApiError as error:
