@@ -53,9 +53,15 @@ class MemoryNomad(Scheduler):
         for subscriber in self.subscribers:
             subscriber.put_nowait(None)
 
+    def replay_history(self) -> None:
+        """As a restarted server does, while it reads its log."""
+        for subscriber in self.subscribers:
+            for line in self.history:
+                subscriber.put_nowait(line)
+
     async def events(self, *, from_the_start: bool) -> AsyncGenerator[bytes, None]:
         queue = asyncio.Queue[bytes | None]()
-        for past in list(self.history)[0 if from_the_start else -1 :]:
+        for past in self.history[-100 if from_the_start else -1 :]:
             queue.put_nowait(past)
         self.subscribers.append(queue)
         with contextlib.ExitStack() as stack:
@@ -67,7 +73,8 @@ class MemoryNomad(Scheduler):
 
     def _list_jobs(self, request: Request) -> Response:
         assert request.url.query["filter"] == 'ParentID != "" and Status != "dead"'
-        return reply([self._stub(job) for job in self.jobs.values() if job["ParentID"] and job["Status"] != "dead"])
+        stubs = [self._stub(job) for job in self.jobs.values() if job["ParentID"] and job["Status"] != "dead"]
+        return reply(stubs, headers={"x-nomad-index": str(self.index)})
 
     def _stub(self, job: Json) -> Json:
         statuses = [allocation["ClientStatus"] for allocation in self.allocations[job["ID"]]]

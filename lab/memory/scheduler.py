@@ -1,10 +1,8 @@
 """Nomad's scheduler and one client: places children, runs their machines and tells of both."""
 
 import asyncio
-import itertools
 import json
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,8 +23,9 @@ class Scheduler:
         self.allocations: dict[str, list[Json]] = {}  # by job
         self.unplaced: dict[str, Json] = {}
         self.subscribers: list[asyncio.Queue[bytes | None]] = []
-        self.history = deque[bytes](maxlen=100)
-        self._machine, self._index = machine, itertools.count(1)
+        self.index = 0  # of the last event
+        self.history: list[bytes] = []
+        self._machine = machine
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._used = 0
 
@@ -42,7 +41,8 @@ class Scheduler:
         self.publish("JobDeregistered", Job=self.jobs.pop(id))
 
     def publish(self, kind: str, **payload: Json) -> None:
-        line = json.dumps({"Events": [{"Type": kind, "Payload": payload}]}).encode()
+        self.index += 1
+        line = json.dumps({"Events": [{"Index": self.index, "Type": kind, "Payload": payload}]}).encode()
         self.history.append(line)
         for subscriber in self.subscribers:
             subscriber.put_nowait(line)
@@ -82,7 +82,7 @@ class Scheduler:
             if self._used + job["Size"] <= self.memory:
                 self._used += job["Size"]
                 del self.unplaced[job["ID"]]
-                job["Status"], index = "running", next(self._index)
+                job["Status"], index = "running", self.index + 1
                 allocation = {"ID": f"alloc-{index}", "JobID": job["ID"], "NodeName": "node1", "CreateIndex": index}
                 self.allocations[job["ID"]].append(allocation)
                 self._update(allocation, ClientStatus="pending", DesiredStatus="run", TaskStates=None)
@@ -119,5 +119,5 @@ class Scheduler:
             self._place()
 
     def _update(self, allocation: Json, **changes: object) -> None:
-        allocation.update(changes, ModifyIndex=next(self._index))
+        allocation.update(changes, ModifyIndex=self.index + 1)
         self.publish("AllocationUpdated", Allocation=allocation)

@@ -144,7 +144,8 @@ def _fate(policy: Policy, runner: Runner, forge: ForgeView, trend: Trend, now: f
 def _unfit(policy: Policy, runner: Runner, trend: Trend, now: float) -> Reason | None:
     age = now - runner.since
     if runner.state is State.ENDING:
-        if age >= (policy.end_timeout if runner.phase is Phase.RUNNING else SETTLE):
+        has_run = runner.was_online or runner.phase is Phase.RUNNING
+        if age >= (policy.end_timeout if has_run else SETTLE):
             return Reason.LINGERED if runner.job else Reason.DEREGISTERED
         return None
     if runner.state is State.STARTING:

@@ -42,10 +42,11 @@ class Api:
     ) -> Any:
         """The reply's JSON. None if it is empty, or if its status is one of `absent`."""
         reply = await self.send(operation, method, url, headers, body, absent=absent, timeout=timeout)
-        if reply.status in absent or not reply.body.strip():
-            return None
+        return None if reply.status in absent else self.parse(operation, reply)
+
+    def parse(self, operation: str, reply: Reply) -> Any:
         try:
-            return json.loads(reply.body)
+            return json.loads(reply.body) if reply.body.strip() else None
         except ValueError:
             raise ApiError(f"{self.name}: {operation}: the reply is not JSON; is the URL right?") from None
 

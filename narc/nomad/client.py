@@ -39,6 +39,11 @@ class Nomad:
         url, headers = self.url(path, query), self.headers()
         return await self.api.call(operation, method, url, headers, body, absent=absent, timeout=timeout)
 
+    async def listing(self, operation: str, path: str, **query: str) -> tuple[Any, int]:
+        """A list, and the index of the last change that it reflects."""
+        reply = await self.api.send(operation, "GET", self.url(path, query), self.headers())
+        return self.api.parse(operation, reply), int(reply.headers["x-nomad-index"])
+
     def stream(self, operation: str, path: str, **query: str | Sequence[str]) -> AsyncGenerator[Any, None]:
         return self.api.stream(operation, self.url(path, query), self.headers())
 

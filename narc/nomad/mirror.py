@@ -19,7 +19,7 @@ from narc.nomad.runner_job import RunnerJob, read_runner_job
 RELIST_EVERY = 20
 _UNCLAIMED_AFTER = 600
 _SOON = 0.5  # lets one listing serve many who ask
-_LATEST = str(2**62)  # with no index, Nomad first replays its last 100 events, and with them reaped runners
+_LATEST = str(2**62)  # with no index, Nomad first replays its last 100 events
 _LIVE_CHILDREN = 'ParentID != "" and Status != "dead"'
 _LIVE_ALLOCATIONS = 'ClientStatus != "complete" and ClientStatus != "failed" and ClientStatus != "lost"'
 
@@ -35,7 +35,7 @@ class Mirror:
         self._children: defaultdict[str, dict[str, Child]] = defaultdict(dict)  # by scale set and child id
         self._until_relist: asyncio.Timeout | None = None
         self._relist_wanted = False
-        self._listings_started = self._last_whole_listing = 0
+        self._jobs_index = self._listings_started = self._last_whole_listing = 0
         self._listed = asyncio.Condition()
 
     def children(self, owner: str) -> dict[str, Child]:
@@ -105,13 +105,14 @@ class Mirror:
             if known := self._dispatches.get(raw["JobID"]):
                 known.learn(read_allocation(raw))
                 self._publish(known)
-        elif job := event["Payload"].get("Job"):
+        # A restarted server tells its whole history again, which must not bring reaped runners back.
+        elif (job := event["Payload"].get("Job")) and event["Index"] > self._jobs_index:
             if job["ID"] in self.runner_jobs:
                 await self._read_runner_job(job["ID"])
                 self._wake(None)
             elif dispatch := read_dispatch(job):
                 dispatch.stopped |= "Deregister" in event["Type"]
-                # Nomad also tells of jobs that have been reaped: when it collects them, or repeats its last event.
+                # Nomad also tells of reaped jobs, when it collects them.
                 if dispatch.id in self._dispatches or not (dispatch.stopped or job["Status"] == "dead"):
                     self.add(dispatch)
 
@@ -120,9 +121,9 @@ class Mirror:
         self._listings_started += 1
         self._forget_unclaimed()
         known_before = list(self._dispatches)
+        jobs, self._jobs_index = await self._nomad.listing("list jobs", "jobs", meta="true", filter=_LIVE_CHILDREN)
         for name in list(self.runner_jobs):
             await self._read_runner_job(name)
-        jobs = await self._nomad.call("list jobs", "GET", "jobs", meta="true", filter=_LIVE_CHILDREN)
         allocations = await self._nomad.call("list allocations", "GET", "allocations", filter=_LIVE_ALLOCATIONS)
         variables = await self._nomad.call("list variables", "GET", "vars", prefix="nomad/jobs/")
 

@@ -303,3 +303,14 @@ async def test_another_deployments_children_are_forgotten(world):
     await world.until(children)
     await world.until(lambda: not children(), 700, every=10)
     assert world.leftovers() == ["nomad/jobs/runner/theirs"]
+
+
+async def test_replayed_events_bring_no_runner_back(world, forge):
+    await world.start(world.target(forge))
+    await world.succeed(world.queue(forge))
+    await world.tidy()
+    world.nomad.drop_streams()
+    await sleep(1)
+    world.nomad.replay_history()
+    await sleep(30)
+    assert world.endings() == ["completed"]
