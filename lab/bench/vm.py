@@ -5,14 +5,12 @@ baked    a plain boot of the baked image
 resumed  a saved machine
 """
 
-import contextlib
 import shutil
 import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -41,23 +39,17 @@ def run(modes: tuple[str, ...] = tuple(SAMPLES)) -> dict[str, float]:
         for mode in modes:
             print(f"Measuring {mode} VMs", file=sys.stderr, flush=True)
             job = _register_stock(nomad, folder) if mode == "stock" else _register_prepared(nomad, mode)
-            with _serving(nomad, hub, job, warm=0):
+            scale_set = service.scale_set(job, job, start_timeout=f"{TIMEOUT}s")
+            with service.running(nomad, service.target(hub, "acme", scale_set)):
                 samples = [_time_job(nomad, hub, job) for _ in range(SAMPLES[mode])]
+            print(*samples, sep="\n", file=sys.stderr, flush=True)
             for figure in samples[0]:
                 results[f"vm.{mode}.{figure}"] = statistics.median(sample[figure] for sample in samples)
-            results[f"vm.{mode}.idle_memory_mb"] = _idle_memory(nomad, hub, job)
     if set(modes) == SAMPLES.keys():
         for figure, slower in ("runner_started", "baked"), ("first_step", "stock"):
             ratio = results[f"vm.{slower}.{figure}_s"] / results[f"vm.resumed.{figure}_s"]
             results[f"vm.speedup.{figure}_over_{slower}"] = ratio
     return results
-
-
-@contextlib.contextmanager
-def _serving(nomad: Nomad, hub: github.GitHub, job: str, warm: int) -> Iterator[service.Narc]:
-    scale_set = service.scale_set(job, job, warm=warm, start_timeout=f"{TIMEOUT}s")
-    with service.running(nomad, service.target(hub, "acme", scale_set)) as narc:
-        yield narc
 
 
 def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> dict[str, float]:
@@ -68,6 +60,8 @@ def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> dict[str, float]:
         allocation = _live_allocation(nomad, job)
         _await_console(nomad, allocation, "narc: runner started")
         started = time.time()
+        _await_console(nomad, allocation, "Listening for Jobs")
+        (memory,) = (vm.memory_info() for vm in qemu_processes(nomad))
         home.accept()[0].close()
         first_step = time.time()
     dispatched = nomad.call("GET", f"/job/{quote(allocation['JobID'], safe='')}")["SubmitTime"] / 1e9
@@ -78,19 +72,9 @@ def _time_job(nomad: Nomad, hub: github.GitHub, job: str) -> dict[str, float]:
         "prepare_s": prepare["Terminated"] - prepare["Started"],
         "runner_started_s": started - dispatched,
         "first_step_s": first_step - work.queued_at,
+        # As the runner comes online, before it has a job. File pages, which all VMs share, do not count.
+        "idle_memory_mb": (memory.rss - memory.shared) / 2**20,
     }
-
-
-def _idle_memory(nomad: Nomad, hub: github.GitHub, job: str) -> float:
-    """What one more waiting VM costs a node: QEMU's memory, less the file pages that all its like share."""
-    with _serving(nomad, hub, job, warm=1):
-        allocation = _live_allocation(nomad, job)
-        _await_console(nomad, allocation, "Listening for Jobs")
-        (vm,) = qemu_processes(nomad)
-        memory = vm.memory_info()
-    nomad.call("DELETE", f"/job/{quote(allocation['JobID'], safe='')}")
-    wait_for(lambda: not qemu_processes(nomad), "the VM to stop")
-    return float(memory.rss - memory.shared) / 2**20
 
 
 def _live_allocation(nomad: Nomad, job: str) -> dict[str, Any]:
