@@ -20,7 +20,8 @@ from lab.vm.image import MIRROR, cloud_image
 from lab.vm.mirror import RECIPE, Mirror, mirror, sha256
 from narc.node import spec
 
-SHAPE = {"cpus": 2, "memory": 1024, "disk": 6144, "accelerator": "tcg"}
+# One CPU: on a busy host, two emulated ones spend most of their time spinning while they wait for each other.
+SHAPE = {"cpus": 1, "memory": 1024, "disk": 6144, "accelerator": "tcg"}
 # The lab's addition to the recipe. No registry is in reach, so this is the image that jobs run.
 SCRIPT = f"curl -fsS {MIRROR}/busybox.tar | docker import - busybox"
 
@@ -34,7 +35,7 @@ def baked_image() -> Path:
         (script := folder / "script.sh").write_text(SCRIPT)
         options |= {"package": "hello", "script": script}
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        command = [str(installed_narc()), "image", "build", f"{folder}/baked.qcow2", "--accelerator=tcg"]
+        command = [str(installed_narc()), "image", "build", f"{folder}/baked.qcow2", "--accelerator=tcg", "--cpus=1"]
         printed = subprocess.check_output(
             [*command, f"--dns={ADDRESS}", *arguments], env={"PATH": os.environ["PATH"]}, text=True
         )

@@ -39,20 +39,22 @@ def proxy_env(site: Site) -> dict[str, str]:
 
 def job_env(site: Site) -> dict[str, str]:
     # Node and Python's requests bring their own roots and ignore the system's.
-    trust = {"NODE_EXTRA_CA_CERTS": str(CA_FILE), "REQUESTS_CA_BUNDLE": CA_BUNDLE} if site["ca_certificates"] else {}
-    return proxy_env(site) | trust | site["env"]
+    trust = {"NODE_EXTRA_CA_CERTS": str(CA_FILE), "REQUESTS_CA_BUNDLE": CA_BUNDLE, "SSL_CERT_FILE": CA_BUNDLE}
+    return proxy_env(site) | (trust if site["ca_certificates"] else {}) | site["env"]
 
 
 def configure_network(site: Site) -> None:
     resolv = Path("/etc/resolv.conf")
     resolv.unlink(missing_ok=True)
     resolv.write_text("".join(f"nameserver {server}\n" for server in site["dns"]))
-    if site["ca_certificates"] != (CA_FILE.read_text() if CA_FILE.exists() else ""):
-        CA_FILE.unlink(missing_ok=True)
-        if site["ca_certificates"]:
-            CA_FILE.write_text(site["ca_certificates"])
-        # Without --fresh, a file that changed or went keeps its old certificates in the bundle.
+    if CA_FILE.exists() and CA_FILE.read_text() != site["ca_certificates"]:
+        CA_FILE.unlink()
         subprocess.run(["update-ca-certificates", "--fresh"], check=True, stdout=subprocess.DEVNULL)
+    if site["ca_certificates"] and not CA_FILE.exists():
+        # update-ca-certificates takes seconds of every boot. The file keeps these in the bundle when it next runs.
+        CA_FILE.write_text(site["ca_certificates"])
+        with Path(CA_BUNDLE).open("a") as bundle:
+            bundle.write(site["ca_certificates"])
 
 
 def configure_docker(site: Site, home: Path) -> None:
