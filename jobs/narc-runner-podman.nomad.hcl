@@ -138,6 +138,13 @@ job "narc-runner-podman" {
       unlimited = false
     }
 
+    # A job outlives a restart or upgrade of its node's agent, even one that takes minutes.
+    disconnect {
+      lost_after = "5m"
+      replace    = false
+      reconcile  = "keep_original"
+    }
+
     network {
       mode = "cni/narc"
     }

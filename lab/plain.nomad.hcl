@@ -39,6 +39,13 @@ job "NAME" {
       unlimited = false
     }
 
+    # As in the shipped jobs.
+    disconnect {
+      lost_after = "5m"
+      replace    = false
+      reconcile  = "keep_original"
+    }
+
     ephemeral_disk {
       size = 10
     }

@@ -54,6 +54,7 @@ class Outcome:
     code: int | None = None
     failed: bool = False
     oom: bool = False
+    killed: bool = False  # by a SIGKILL that Nomad did not send
     lost: bool = False
     stopped: bool = False
     detail: str = ""
@@ -70,6 +71,7 @@ class Child:
     phase: Phase
     allocation: str = ""
     node: str = ""
+    disconnected: bool = False  # its node is silent, but not yet given up on
     outcome: Outcome = Outcome()
 
 

@@ -143,6 +143,8 @@ def _fate(policy: Policy, runner: Runner, forge: ForgeView, trend: Trend, now: f
 
 def _unfit(policy: Policy, runner: Runner, trend: Trend, now: float) -> Reason | None:
     age = now - runner.since
+    if runner.child and runner.child.disconnected:
+        return Reason.NODE_LOST
     if runner.state is State.ENDING:
         has_run = runner.was_online or runner.phase is Phase.RUNNING
         if age >= (policy.end_timeout if has_run else SETTLE):

@@ -1,12 +1,13 @@
 """Reads a child's phase and outcome from its allocations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from narc.core.model import Child, Outcome, Phase
 from narc.core.names import scale_set_key
 from narc.exits import MEANING
+from narc.nomad.runner_job import RunnerJob
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +18,7 @@ class Allocation:
     index: int
     live: bool
     wanted: bool
+    disconnected: bool
     unstarted: frozenset[str] | None  # its tasks that have not started; None before the node has reported any
     outcome: Outcome
 
@@ -24,6 +26,8 @@ class Allocation:
 def read_allocation(raw: Mapping[str, Any]) -> Allocation:
     tasks = raw.get("TaskStates") or {}
     status, wanted = raw["ClientStatus"], raw["DesiredStatus"] == "run"
+    # On a disconnected node, an allocation that has been stopped stays unknown until the node returns, if it ever does.
+    status = "lost" if status == "unknown" and not wanted else status
     live = status not in ("complete", "failed", "lost")
     return Allocation(
         id=raw["ID"],
@@ -32,6 +36,7 @@ def read_allocation(raw: Mapping[str, Any]) -> Allocation:
         index=raw["ModifyIndex"],
         live=live,
         wanted=wanted and status != "lost",
+        disconnected=status == "unknown",
         unstarted=frozenset(name for name, task in tasks.items() if task["State"] == "pending") if tasks else None,
         outcome=Outcome() if live else _outcome(status, wanted, tasks),
     )
@@ -42,11 +47,13 @@ def _outcome(status: str, wanted: bool, tasks: Mapping[str, Any]) -> Outcome:
     exits = [event for event in events if event["Type"] == "Terminated"]
     code = exits[0].get("ExitCode") if exits else None if events else 0
     faults = [event for event in events if "Fail" in event["Type"] or event.get("FailsTask")]
+    signalled = any(event["Type"] == "Signaling" for event in events)
     said = next((event.get("DisplayMessage", "") for event in exits + faults), "")
     return Outcome(
         code=code if wanted else None,
         failed=status != "complete",
         oom=any((event.get("Details") or {}).get("oom_killed") == "true" for event in exits),
+        killed=wanted and not signalled and any(event.get("Signal") == 9 for event in exits),
         lost=status == "lost",
         stopped=not wanted,
         detail=MEANING.get(code or 0) or said[:300],
@@ -71,17 +78,22 @@ class Dispatch:
         if known is None or known.index <= allocation.index:
             self.allocations[allocation.id] = allocation
 
-    def child(self, side_tasks: frozenset[str]) -> Child:
+    def child(self, job: RunnerJob) -> Child:
         first = min(self.allocations.values(), key=lambda allocation: allocation.created, default=None)
+        outcome = first.outcome if first else Outcome(stopped=True)
+        if outcome.killed and job.is_qemu:
+            # Nomad's qemu driver never sets oom_killed, so the signal is all there is to go by.
+            outcome = replace(outcome, oom=True, detail="QEMU got SIGKILL, as from the node's OOM killer")
         return Child(
             id=self.id,
             job=self.job,
             runner=self.runner,
             dispatched=self.submitted,
-            phase=self._phase(side_tasks),
+            phase=self._phase(job.side_tasks),
             allocation=first.id if first else "",
             node=first.node if first else "",
-            outcome=first.outcome if first else Outcome(stopped=True),
+            disconnected=bool(first and first.disconnected),
+            outcome=outcome,
         )
 
     def _phase(self, side_tasks: frozenset[str]) -> Phase:

@@ -21,7 +21,9 @@ _UNCLAIMED_AFTER = 600
 _SOON = 0.5  # lets one listing serve many who ask
 _LATEST = str(2**62)  # with no index, Nomad first replays its last 100 events
 _LIVE_CHILDREN = 'ParentID != "" and Status != "dead"'
-_LIVE_ALLOCATIONS = 'ClientStatus != "complete" and ClientStatus != "failed" and ClientStatus != "lost"'
+_LIVE_ALLOCATIONS = (
+    'ClientStatus == "pending" or ClientStatus == "running" or (ClientStatus == "unknown" and DesiredStatus == "run")'
+)
 
 
 class Mirror:
@@ -178,7 +180,7 @@ class Mirror:
         self.runner_jobs[name] = read_runner_job(name, job)
 
     def _publish(self, dispatch: Dispatch) -> None:
-        child = dispatch.child(self.runner_jobs.get(dispatch.job, RunnerJob()).side_tasks)
+        child = dispatch.child(self.runner_jobs.get(dispatch.job, RunnerJob()))
         if self._children[dispatch.owner].get(child.id) != child:
             self._children[dispatch.owner][child.id] = child
             dispatch.changed = time.time()

@@ -11,6 +11,7 @@ META = ("runner_name", "narc_target", "narc_scaleset")
 class RunnerJob:
     problem: str | None = None
     changed: float = 0
+    is_qemu: bool = False
     side_tasks: frozenset[str] = frozenset()  # those with a lifecycle block, whose start is not the runner's
 
 
@@ -23,6 +24,7 @@ def read_runner_job(name: str, job: Mapping[str, Any] | None) -> RunnerJob:
     return RunnerJob(
         problem=f"the runner job {name} cannot be used: {breaches}" if breaches else None,
         changed=job["SubmitTime"] / 1e9,
+        is_qemu=any(task.get("Driver") == "qemu" for task in tasks),
         side_tasks=frozenset(task["Name"] for task in tasks if task.get("Lifecycle")),
     )
 

@@ -8,7 +8,7 @@ from narc.nomad.placement import describe
 from narc.nomad.runner_job import read_runner_job
 from narc.operator.findings import Finding, fail, ok, warn
 
-OLDEST_NOMAD, SOUND_NOMAD = (1, 7, 0), (1, 11, 2)
+OLDEST_NOMAD, SOUND_NOMAD = (1, 8, 0), (1, 11, 2)
 _NOTICEABLE_SKEW, _FATAL_SKEW = 30, 300
 _INSTALL = "Run `narc node install --restart-nomad` there"
 
@@ -25,7 +25,7 @@ def version(builds: Sequence[str]) -> Finding:
     """Judge the oldest server."""
     number, build = min((tuple(map(int, re.findall(r"\d+", build)[:3])), build) for build in builds)
     if number < OLDEST_NOMAD:
-        return fail(f"Nomad {build} has no variable locks", "Upgrade to Nomad 1.11.2 or later.")
+        return fail(f"Nomad {build} is too old for narc's jobs", "Upgrade to Nomad 1.11.2 or later.")
     if number < SOUND_NOMAD:
         return warn(f"Nomad {build} may run a repeated dispatch twice", "Upgrade to Nomad 1.11.2 or later.")
     return ok(f"Nomad {build}")

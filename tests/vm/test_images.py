@@ -1,4 +1,4 @@
-"""An empty node behind a proxy and a private CA (fault 17): building, crashing, failing and collecting."""
+"""An empty node behind a proxy and a private CA: building, crashing, failing and collecting."""
 
 import json
 import os

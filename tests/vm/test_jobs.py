@@ -108,7 +108,6 @@ def test_a_gitea_workflow_with_needs_and_a_matrix_goes_green(nomad, job):
 
 
 def test_a_guest_that_fills_its_memory_and_disk_stays_in_bounds_and_an_oom_kill_frees_the_disk(nomad, job, hub, mirror):
-    """Faults 1 and 2."""
     script = f"""
         dd if=/dev/zero of=big bs=1M count=200 conv=fsync
         dd if=/dev/zero of=/dev/null bs=$(($(sed -n 's/MemTotal: *//p' /proc/meminfo | tr -d ' kB') - 99))K count=1 ||
@@ -116,22 +115,22 @@ def test_a_guest_that_fills_its_memory_and_disk_stays_in_bounds_and_an_oom_kill_
         sleep 600
     """
     hub.queue("acme", "vm", script)
-    child = nomad.dispatch(job, "greedy", hub.mint("acme", "vm", "greedy"))
-    wait_for(lambda: "/survived-137" in mirror.requests, "the guest's own OOM killer", timeout=400)
-    (vm,) = qemu_processes(nomad)
-    assert vm.username() == "narc"
-    memory = vm.memory_info()
-    assert memory.rss - memory.shared > 0.7 * variables()["memory"] * 2**20
+    with service.running(nomad, service.target(hub, "acme", service.scale_set("vm", job))) as narc:
+        wait_for(lambda: "/survived-137" in mirror.requests, "the guest's own OOM killer", timeout=400)
+        (vm,) = qemu_processes(nomad)
+        assert vm.username() == "narc"
+        memory = vm.memory_info()
+        assert memory.rss - memory.shared > 0.7 * variables()["memory"] * 2**20
 
-    (overlay,) = (fd for fd in Path(f"/proc/{vm.pid}/fd").iterdir() if re.search("/vl.*deleted", str(fd.readlink())))
-    assert overlay.stat().st_blocks * 512 > 200 * 2**20
-    assert overlay.stat().st_nlink == 0
+        files = Path(f"/proc/{vm.pid}/fd").iterdir()
+        (overlay,) = (fd for fd in files if re.search("/vl.*deleted", str(fd.readlink())))
+        assert overlay.stat().st_blocks * 512 > 200 * 2**20
+        assert overlay.stat().st_nlink == 0
 
-    starve(vm.pid)
-    allocation = ended(nomad, child)
-    (end,) = (event for event in allocation["TaskStates"]["vm"]["Events"] if event["Type"] == "Terminated")
-    assert (end["ExitCode"], end["Signal"]) == (137, 9)
-    folder = nomad.folder / "node1/alloc" / allocation["ID"]
+        starve(vm.pid)
+        (ending,) = wait_for(lambda: narc.log("runner ended"), "the VM to be reaped")
+    assert (ending["reason"], ending["exit_code"], ending["job"]) == ("oom_killed", 137, "acme/app: test")
+    folder = nomad.folder / "node1/alloc" / ending["allocation"]
     assert sum(file.lstat().st_blocks * 512 for file in folder.rglob("*")) < 2**20
 
 
