@@ -25,6 +25,7 @@ def add_runner_node(
     labels: str = "*",
     allow: Iterable[str] = (ADDRESS,),
     cluster: Iterable[str] = (),
+    dns: str = ADDRESS,
     cache: Path | None = None,
     config: str = "",
     cpu: int = 400_000,
@@ -33,12 +34,12 @@ def add_runner_node(
     """Start a client with the network `cni/narc` and load the firewall, which all of a lab's nodes share.
 
     Its meta is `narc_bin`, `narc_cache`, `narc_labels` and `narc_dns`: the runners' DNS servers, with commas between.
-    A guest must be told those, since the node's own resolver is out of its reach. raw_exec runs only as user `narc`.
+    A guest must be told those, since the node's own resolver is out of its reach. raw_exec runs only as narc or nobody.
     """
     settings = Settings(
         allow=parse_allow(allow),
         cluster=parse_cluster(cluster),
-        dns=parse_dns([ADDRESS]),
+        dns=parse_dns([dns]),
         labels=parse_labels([labels]),
         cache=cache or nomad.folder / f"{name}-images",
     )

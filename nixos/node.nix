@@ -37,7 +37,7 @@ let
   # NixOS numbers a system user from 400 to 999 at activation, unless the configuration gives the number.
   uid = config.users.users.narc.uid or null;
   otherUids =
-    if uid == null then "0-399,1000-65535" else "0-${toString (uid - 1)},${toString (uid + 1)}-65535";
+    if uid == null then "0-399,1000-65533" else "0-${toString (uid - 1)},${toString (uid + 1)}-65533";
 
   strings =
     default: description:

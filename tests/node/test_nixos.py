@@ -77,7 +77,7 @@ def test_a_real_nomad_takes_its_settings(nomad, tmp_path):
     plugins = {plugin["Name"]: plugin["Config"] for plugin in own}
     assert plugins["nomad-driver-podman"] == {"volumes": [{"enabled": False}]}
     assert plugins["qemu"] == {"image_paths": ["/srv/narc"]}
-    assert plugins["raw_exec"] == {"enabled": True, "denied_host_uids": "0-399,1000-65535"}
+    assert plugins["raw_exec"] == {"enabled": True, "denied_host_uids": "0-399,1000-65533"}
 
 
 @pytest.mark.parametrize("nftables", [False, True])
@@ -99,7 +99,7 @@ def test_it_follows_the_systems_own_settings(tmp_path):
     assert build(config, tmp_path)[0] == network.rules(Settings(router=True))
     assert config["systemd"]["tmpfiles"]["rules"][0].startswith("L+ /etc/cni/net.d/narc.conflist ")
     assert (
-        config["services"]["nomad"]["settings"]["plugin"]["raw_exec"]["config"]["denied_host_uids"] == "0-899,901-65535"
+        config["services"]["nomad"]["settings"]["plugin"]["raw_exec"]["config"]["denied_host_uids"] == "0-899,901-65533"
     )
 
 

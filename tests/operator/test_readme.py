@@ -66,10 +66,7 @@ class Site:
 @pytest.fixture(scope="module")
 def site(nomad, tmp_path_factory):
     """What the README's first commands leave: a wheel installed, and a node set up. It has no namespace or policy."""
-    uid = runner_user().pw_uid
-    denied = f"0-{uid - 1},{uid + 1}-65533"  # all but the runners' user and the service's, which is nobody
-    config = f'plugin "raw_exec" {{\n config {{\n enabled = true\n denied_host_uids = "{denied}"\n }}\n}}\n'
-    with vm.vm_node(nomad, config=config) as mirror, github_lab.served() as github:
+    with vm.vm_node(nomad) as mirror, github_lab.served() as github:
         image = vm.variables()
         mirror.add("SHA256SUMS", f"{image['image_sha256']} *{Path(image['image_url']).name}\n")
         yield Site(nomad, github, tmp_path_factory.mktemp("site"), image["image_url"])

@@ -90,7 +90,7 @@ def test_neither_nomad_nor_firewalld_is_restarted(firewalld):
 def test_raw_exec_is_enabled_for_the_runners_user_alone():
     assert nomad_settings(NEW)["plugin"]["raw_exec"]["config"] == {
         "enabled": True,
-        "denied_host_uids": "0-997,999-65535",
+        "denied_host_uids": "0-997,999-65533",
     }
 
 
@@ -122,7 +122,7 @@ def test_the_operators_plugin_settings_survive_and_the_last_file_wins(tmp_path):
     assert settings["client"]["cni_path"] == "/own:/usr/lib/cni"
     assert {name: plugin["config"] for name, plugin in settings["plugin"].items()} == {
         "qemu": {"image_paths": ['/srv/é "x"', "/var/lib/narc/images"], "args_allowlist": ["-m"]},
-        "raw_exec": {"denied_envvars": ["TOKEN"], "enabled": True, "denied_host_uids": "0-997,999-65535"},
+        "raw_exec": {"denied_envvars": ["TOKEN"], "enabled": True, "denied_host_uids": "0-997,999-65533"},
     }
     assert any("args_allowlist" in warning for warning in warnings({}, machine))
 

@@ -12,7 +12,8 @@ from narc.node.install.settings import Settings
 # Nomad reads its folder in alphabetical order, and the last file to configure a plugin wins.
 FILE_NAME = "zz-narc.hcl"
 PODMAN_PLUGIN = "nomad-driver-podman"
-_LAST_UID = 65535  # Nomad holds a range as a set of its members, so it cannot span all 32 bits.
+# Nomad holds a range as a set of its members, so it cannot span all 32 bits. The next is nobody, the service's user.
+_LAST_UID = 65533
 _HEADER = """\
 # Written by `narc node install`. Nomad does not merge the settings of a plugin, so those in your other files are
 # repeated here: run the command again after you change them.
