@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import click
@@ -13,6 +14,8 @@ def command(config_file: Path) -> None:
     Nomad's address and credentials come from the NOMAD_* variables. SIGHUP reloads the configuration. SIGTERM stops
     the service and leaves its runners running.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload that comes before the first load must not end the process
+
     import asyncio
 
     from narc.service.main import serve
