@@ -150,12 +150,14 @@ class Nomad:
         """End the agents and their tasks, which are made to outlive them."""
         with contextlib.suppress(httpx.TransportError, RuntimeError, TimeoutError):
             self._stop_jobs()
+        # The executors of a restarted agent are not its children, but have this cluster's folder in their arguments.
+        nomad = str(program("nomad"))
+        for process in psutil.process_iter(["cmdline"]):
+            command = process.info["cmdline"] or []
+            if command[:1] == [nomad] and any(f"{self.folder}/" in word for word in command):
+                _kill_tree(process)
         for agent in [*self.clients.values(), self.server]:
-            tasks = psutil.Process(agent.process.pid).children(recursive=True) if agent.process.poll() is None else []
             agent.stop(signal.SIGKILL)
-            for task in tasks:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    task.kill()
         if IS_ROOT:
             for mount in reversed(Path("/proc/thread-self/mounts").read_text().splitlines()):
                 if (point := mount.split()[1]).startswith(f"{self.folder}/"):
@@ -168,6 +170,13 @@ class Nomad:
         for job, namespace in {(allocation["JobID"], allocation["Namespace"]) for allocation in running()}:
             self.call("DELETE", f"/job/{quote(job, safe='')}", namespace=namespace)
         wait_for(lambda: not running(), "tasks to stop", timeout=15)
+
+
+def _kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextlib.contextmanager

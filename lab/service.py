@@ -110,7 +110,7 @@ def running(
             if wait:
                 narc.wait_leading()
             yield narc
-        except BaseException:
+        except Exception:
             print(narc.daemon.log.read_text()[-20_000:], json.dumps(narc.status(), indent=1)[:5000], sep="\n")
             raise
         finally:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from lab import debian, podman, programs
+from lab.vm.image import BUILD_TOOLS
 
 DEBIAN = [
     "containernetworking-plugins",
@@ -26,14 +27,16 @@ def main() -> None:
     for package in programs.CONDA:
         programs.conda(package)
     if programs.IS_ROOT:
-        programs.debian(*DEBIAN)
+        programs.debian(*DEBIAN, *BUILD_TOOLS)
     programs.installed_narc(offline=False)
     if programs.IS_ROOT:
-        # In a process of its own, because it leaves the network.
-        subprocess.run([sys.executable, "-m", "lab.vm"], check=True)
-        podman.images()
-        debian.qemu_packages()
-        debian.firewalld_files()
+        # In a process of its own, because it leaves the network. The bake keeps only one core busy.
+        with subprocess.Popen([sys.executable, "-m", "lab.vm"]) as baking:
+            podman.images()
+            debian.qemu_packages()
+            debian.firewalld_files()
+        if baking.returncode:
+            raise SystemExit("The lab's VM image could not be built.")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,10 @@ import sys
 
 from lab import namespace
 from lab.nomad import cluster
-from lab.programs import debian
 from lab.vm import image, run_upkeep, vm_node
 
 
 def main() -> None:
-    debian(*image.BUILD_TOOLS)
     image.cloud_image()
     namespace.isolate()
     with cluster() as nomad, vm_node(nomad):

@@ -1,0 +1,1 @@
+"""`make demo`: narc at work on a throw-away cluster."""
