@@ -2,7 +2,7 @@
 # Turns a stock Ubuntu 24.04 or Debian 12 cloud image into a runner image. It runs once, as root, in this folder.
 # narc puts the operator's additions beside it: extra-packages.txt, runner-options.txt and scripts/.
 set -euo pipefail
-export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
+export DEBIAN_FRONTEND=noninteractive
 
 step() { echo "narc: $*"; }
 
@@ -14,6 +14,8 @@ for unit in timers.target unattended-upgrades.service getty.target serial-getty@
     ln -sf /dev/null "/etc/systemd/system/$unit"
 done
 touch /etc/cloud/cloud-init.disabled
+# After a job's own apt-get, Ubuntu's needrestart would restart the agent, and so end the job.
+rm -f /etc/apt/apt.conf.d/99needrestart
 # A panic ends the VM: QEMU exits rather than reboot.
 echo 'kernel.panic = -1' >/etc/sysctl.d/90-narc.conf
 
@@ -22,7 +24,9 @@ mapfile -t packages < <(grep -hv -e '^#' -e '^$' packages.txt extra-packages.txt
 apt=(apt-get -q -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0)
 "${apt[@]}" update --error-on=any
 # A bake that is cut short is thrown away, so dpkg need not sync. Nor need it start any service.
-SYSTEMD_OFFLINE=1 "${apt[@]}" install --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io -- "${packages[@]}"
+apt+=(--yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io -o Dpkg::Options::=--force-confold)
+SYSTEMD_OFFLINE=1 "${apt[@]}" upgrade --with-new-pkgs
+SYSTEMD_OFFLINE=1 "${apt[@]}" install -- "${packages[@]}"
 
 step "setting up the runner's user"
 useradd --create-home --shell /bin/bash --groups docker runner

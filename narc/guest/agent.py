@@ -26,14 +26,16 @@ def serve() -> int:
     _grow_root()
     subprocess.run(["systemctl", "start", "docker"], check=True)
     if not host.read_disk(clone_disk):
-        _settle(env)
+        _settle()
         runner.say(host.READY)
     while not (text := host.read_disk(clone_disk)):
         time.sleep(0.01)
     identity: clone.Clone = json.loads(text)
     clone.become(identity)
     if identity["trial"]:
-        subprocess.run(["docker", "version"], check=True, stdout=subprocess.DEVNULL, env=env, **runner.as_user(USER))
+        programs = [*runner.ROOT.glob("github/bin/Runner.Listener"), *runner.ROOT.glob("gitea/gitea-runner")]
+        for command in ["docker", "version"], *([str(program), "--version"] for program in programs):
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=env, **runner.as_user(USER))
         runner.say(host.PASSED)
         return 0
     return runner.run(*runner.parse_credential(host.read_disk(credential_disk)), env, user=USER)
@@ -59,7 +61,7 @@ def _grow_root() -> None:
     subprocess.run(["resize2fs", f"/dev/{partition.name}"], check=True, capture_output=True)
 
 
-def _settle(env: dict[str, str]) -> None:
+def _settle() -> None:
     """Do once, in the template, what every clone would otherwise do."""
     subprocess.run(["systemctl", "is-system-running", "--wait"], check=False, stdout=subprocess.DEVNULL)
     programs = [*runner.ROOT.glob("github/bin/*"), *runner.ROOT.glob("gitea/*"), *Path("/usr/lib").glob("*/libicu*")]

@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
@@ -78,11 +79,15 @@ def open_url(url: str) -> Any:
     return urllib.request.build_opener().open(request, timeout=_TIMEOUT)
 
 
-def _read(url: str) -> bytes:
+def _read(url: str, retries: int = 2) -> bytes:
     try:
         with open_url(url) as reply:
             return bytes(reply.read())
     except (OSError, HTTPException, ValueError) as error:
+        # One dropped connection must not throw away a whole bake.
+        if retries and getattr(error, "code", 500) >= 500 and not isinstance(error, ValueError):
+            time.sleep(1)
+            return _read(url, retries - 1)
         raise NarcError(f"cannot download {url}: {error}") from None
 
 

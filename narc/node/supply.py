@@ -67,7 +67,10 @@ class Supply:
 
     def _bake(self, *, wait: bool, latest_runner: str = "") -> None:
         def reason() -> str:
-            best = next((image.info() for image in self._images()), None)
+            images = self._images()
+            if images and self._is_unfit(images[0]):
+                return "the last one has never passed its trial"
+            best = images[0].info() if images else None
             oldest = time.time() - self.spec.max_age
             return reason_to_bake(best, key=self.key, oldest=oldest, latest_runner=latest_runner)
 
@@ -89,6 +92,13 @@ class Supply:
                 raise
             self._carry_on(error)
 
+    def _is_unfit(self, image: Entry) -> bool:
+        info = image.info()
+        retried = not info.get("prebaked") and info["created"] < time.time() - 1.5 * RETRY_AFTER
+        return (
+            retried and bool(self.cache.note(f"failed-{image.name}")) and not self.cache.entries("template", image.name)
+        )
+
     def _template(self, *, wait: bool, improve: bool) -> Entry:
         templates = {image: self.cache.entry("template", f"{image.name}-{self.shape_key}") for image in self._images()}
         fallback = any(template.exists() for template in templates.values())
@@ -97,6 +107,7 @@ class Supply:
                 try:
                     self._make(image, template, wait=wait or not fallback, retry_after=RETRY_AFTER if fallback else 0)
                 except NarcError as error:
+                    self.cache.write_note(f"failed-{image.name}", True)
                     if number == len(templates):
                         raise
                     self._carry_on(error)

@@ -141,6 +141,19 @@ def test_runners_keep_the_last_good_image_if_the_rebake_fails(prepared, broken):
     assert prepared.runner(packages=["hello"]) != old
 
 
+def test_an_image_that_keeps_failing_its_trial_is_baked_again(node):
+    node.broken = {"template"}
+    with pytest.raises(NarcError, match="the template broke"):
+        node.upkeep()
+    node.wait(2 * HOUR)
+    node.broken = set()
+    node.upkeep()
+    assert node.work_done() == ["image", "template", "image", "template"]
+    node.wait(2 * HOUR)
+    node.upkeep()
+    assert node.work_done() == []
+
+
 def test_another_jobs_image_is_no_fallback(prepared):
     prepared.broken = {"image"}
     with pytest.raises(NarcError, match="the image broke"):
