@@ -226,6 +226,13 @@ job "narc-upkeep" {
     }
   }
 
+  # Older qemu drivers lack machine_type, and expand NOMAD_ALLOC_DIR to a path that is not the node's.
+  constraint {
+    attribute = "${attr.nomad.version}"
+    operator  = "version"
+    value     = ">= 1.11.2"
+  }
+
   constraint {
     attribute = "${attr.cpu.arch}"
     value     = "amd64"

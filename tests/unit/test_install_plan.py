@@ -170,3 +170,9 @@ def test_a_step_that_fails_says_which(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NarcError, match=r"Could not write .*file/below"):
         apply(Write(tmp_path / "file/below", "text"))
+
+
+def test_a_nomad_that_would_not_take_the_settings_is_refused():
+    assert settle({}, {}, replace(NEW, nomad_version=(1, 11, 2)))
+    with pytest.raises(NarcError, match=r"has Nomad 1\.9\.1"):
+        settle({}, {}, replace(NEW, nomad_version=(1, 9, 1)))

@@ -4,6 +4,7 @@ import grp
 import json
 import platform
 import pwd
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Machine:
     has_cni_package: bool
     has_podman_plugin: bool
     has_kvm: bool
+    nomad_version: tuple[int, ...] = ()  # empty if there is no nomad command to ask
     uid: int  # that of the user `narc`, or a free one
     groups: frozenset[str] | None  # None while there is no such user
     enabled_units: frozenset[str]
@@ -87,6 +89,7 @@ def observe(narc: Path, nomad_config: Path, units: list[str]) -> Machine:
     if user and user.pw_uid == 0:
         raise NarcError(f"The user {USER} is root under another name. Runners need an unprivileged one: remove it.")
     _check_runnable(narc)
+    nomad_says = _says("nomad", "version") if shutil.which("nomad") else ""
     taken = {user.pw_uid for user in pwd.getpwall()}
     return Machine(
         distribution=distribution,
@@ -97,6 +100,7 @@ def observe(narc: Path, nomad_config: Path, units: list[str]) -> Machine:
         nomad_finds_cni=all(shutil.which(name, path=client.cni_path) for name in _CNI_PLUGINS),
         has_cni_package=(distribution.cni_plugins / "bridge").exists(),
         has_podman_plugin=any(client.plugin_dir.glob("nomad-driver-podman")),
+        nomad_version=tuple(map(int, re.findall(r"\d+", nomad_says)[:3])),
         has_kvm=Path("/dev/kvm").exists(),
         uid=user.pw_uid if user else max(set(range(100, 999)) - taken),
         groups=frozenset(group.gr_name for group in grp.getgrall() if USER in group.gr_mem) if user else None,

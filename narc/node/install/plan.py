@@ -43,6 +43,9 @@ _PROGRAMS = {"qemu": ["qemu-system-x86_64", "qemu-img"], "podman": ["podman"]}
 
 def settle(saved: Options, given: Options, machine: Machine) -> Options:
     """The options in force. Whether the node was a router can be seen only before its first runner."""
+    if () < machine.nomad_version < (1, 11, 2):
+        version = ".".join(map(str, machine.nomad_version))
+        raise NarcError(f"This node has Nomad {version}, and runners need 1.11.2 or later. Upgrade it first.")
     options = {"router": [str(machine.forwards)], **saved, **given}
     subnet = parse(options).subnet
     if clash := next((each for each in machine.networks if each.overlaps(subnet)), None):
