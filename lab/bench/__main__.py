@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from lab import namespace
+from lab.bench import plot
 from lab.programs import IS_ROOT, REPO
 
 NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "vm"]
@@ -36,10 +37,10 @@ def main(names: tuple[str, ...]) -> None:
             table.add_row(key, f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
         Console().print(table)
         RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    if faults := {
-        key: n for key, n in results.get("soak", {}).get("faults", {}).items() if n and "soak" in (names or NAMES)
-    }:
-        raise click.ClickException(f"the soak found faults: {faults}")
+    if {"burst", "gitea", "vm"} <= results.keys():
+        plot.draw(results, RESULTS.with_suffix(".svg"))
+    if "soak" in (names or NAMES) and any(results["soak"]["faults"].values()):
+        raise click.ClickException("the soak found faults")
 
 
 main()

@@ -42,11 +42,8 @@ def run() -> dict[str, float]:
                 ends.append((each.get("runner_name"), each.get("conclusion") == "success", ended))
             failed = {runner: ended for runner, succeeded, ended in ends if runner and not succeeded}
             for runner in failed:
-                print(
-                    f"The job on {runner} failed:",
-                    *(f"{each['event']} {each.get('reason', '')}" for each in narc.log(runner=runner)),
-                    sep="\n  ",
-                )
+                story = (f"{entry['event']} {entry.get('reason', '')}".strip() for entry in narc.log(runner=runner))
+                print(f"The job on {runner} failed:", ", ".join(story))
             return {
                 "soak.jobs": len(ends),
                 "soak.succeeded": sum(succeeded for _, succeeded, _ in ends),
