@@ -55,10 +55,8 @@ class Narc:
         self._write()
         self.daemon.process.send_signal(signal.SIGHUP)
 
-    def restart(self, *targets: Table, how: signal.Signals = signal.SIGTERM) -> None:
-        self.daemon.stop(how)
-        self.targets = targets or self.targets
-        self._write()
+    def restart(self) -> None:
+        self.daemon.stop()
         self.daemon.start()
 
     def status(self) -> Table:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import structlog
 from structlog.testing import capture_logs
 
 from lab import github
@@ -150,6 +151,7 @@ def simulate(scenario: Callable[[World], Awaitable[object]], seed: int = 0) -> W
         return world
 
     random.seed(seed)
+    structlog.reset_defaults()  # a command run earlier in this process may have silenced the log
     with tempfile.TemporaryDirectory() as folder, capture_logs(processors=[_stamp]) as log:
         return clock.run(play())
 

@@ -13,8 +13,9 @@ def test_one_replica_acts_through_a_stop_a_freeze_and_a_restart_of_nomad(nomad, 
         wait_for(lambda: first.runners("busy") and second.status() and not second.status()["troubles"], "both")
         assert second.http.get("/healthz").json() == {"healthy": True, "role": "standby", "troubles": {}}
 
-        first.restart()
+        first.daemon.stop()
         wait_for(lambda: second.runners("busy"), "the standby to take over")
+        first.daemon.start()
 
         # Frozen, it can neither release the lock nor end its session, just as if it had crashed.
         second.daemon.process.send_signal(signal.SIGSTOP)
