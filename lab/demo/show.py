@@ -32,7 +32,8 @@ def output(log: str) -> None:
     """A job's log without its timestamps and the runner's own chatter."""
     steps = re.split(r"##\[endgroup\]\n|⭐ Run Main .*\n", log, maxsplit=1)[-1]
     for line in re.split(r".*(?:Cleaning up orphan|✅|❌)", steps, maxsplit=1)[0].splitlines():
-        click.echo(f"          | {line.partition(' ')[2]}")
+        if "not located inside a git repository" not in line:  # act's complaint about a job with no checkout
+            click.echo(f"          | {line.partition(' ')[2]}")
 
 
 def follow(narc: Narc) -> NoReturn:
