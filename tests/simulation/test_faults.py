@@ -141,7 +141,9 @@ async def test_an_outage_spares_running_jobs_and_is_made_up_within_seconds(world
     world.nomad.drop_streams()
     await sleep(1)
     late = world.queue(forge)
-    await sleep(200)
+    await sleep(5)
+    assert narc.scale_set()["cause"] == f"{down}_unreachable"
+    await sleep(195)
     assert narc.report["troubles"]
     server.faults.clear()
     world.nomad.variables.restart_timers()
