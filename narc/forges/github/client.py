@@ -88,15 +88,17 @@ class Client:
         return Minted.model_validate(await self.call("mint", "POST", f"{SETS}/{scale_set}/generatejitconfig", body))
 
     async def delete_runner(self, id: int) -> bool:
-        """False if GitHub refuses because the runner has a job."""
+        return await self._delete("delete runner", f"{_AGENTS}/{id}")
+
+    async def delete_scale_set(self, id: int) -> bool:
+        return await self._delete("delete scale set", f"{SETS}/{id}")
+
+    async def _delete(self, operation: str, path: str) -> bool:
+        """False if GitHub refuses because a job is running there."""
         try:
-            await self.call("delete runner", "DELETE", f"{_AGENTS}/{id}", absent=[404])
+            await self.call(operation, "DELETE", path, absent=[404])
         except ApiError as error:
-            if has_job(error):
+            if "JobStillRunningException" in error.body:
                 return False
             raise
         return True
-
-
-def has_job(error: ApiError) -> bool:
-    return "JobStillRunningException" in error.body

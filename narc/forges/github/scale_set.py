@@ -6,10 +6,9 @@ import structlog
 
 from narc.config import ScaleSet
 from narc.errors import NarcError
-from narc.forges.github.client import SETS, Client, has_job
+from narc.forges.github.client import SETS, Client
 from narc.forges.github.replies import Named, Set
 from narc.forges.protocol import Notes
-from narc.http import ApiError
 
 log = structlog.get_logger()
 _DEFAULT_GROUP = 1
@@ -43,7 +42,7 @@ async def ensure(client: Client, settings: ScaleSet, notes: Notes) -> Set:
         found = await read(client, found.id)
     # GitHub may ignore new labels in an update. Making the set anew puts its waiting jobs back in the queue.
     relabelled = notes.get("created") not in ("", labels)
-    if found and relabelled and not has_labels(found, settings) and await _delete(client, found.id):
+    if found and relabelled and not has_labels(found, settings) and await client.delete_scale_set(found.id):
         found = None
     if not found:
         # Noted first, so that a crash cannot leave a set that narc made but takes for someone else's.
@@ -58,8 +57,8 @@ async def dissolve(client: Client, settings: ScaleSet, notes: Notes) -> None:
     if not notes.get("created"):
         return
     found = await _find(client, settings.name, await group_id(client, settings.runner_group), notes)
-    if found and notes.get("created"):
-        if not await _delete(client, found.id):
+    if found and notes.get("created"):  # _find clears that note if the set is now someone else's
+        if not await client.delete_scale_set(found.id):
             raise NarcError("GitHub keeps the scale set while it counts a job as running there")
         log.info("scale set deleted", id=found.id)
 
@@ -84,13 +83,3 @@ async def _find(client: Client, name: str, group: int, notes: Notes) -> Set | No
     if found and notes.get("id") not in ("", str(found.id)):
         await notes.save(created="", id="", session="")  # someone else has made a set of that name since
     return found
-
-
-async def _delete(client: Client, id: int) -> bool:
-    try:
-        await client.call("delete scale set", "DELETE", f"{SETS}/{id}", absent=[404])
-    except ApiError as error:
-        if has_job(error):
-            return False
-        raise
-    return True
