@@ -14,7 +14,7 @@ def test_one_replica_acts_through_a_stop_a_freeze_and_a_restart_of_nomad(nomad, 
         assert second.http.get("/healthz").json() == {"healthy": True, "role": "standby", "troubles": {}}
 
         first.daemon.stop()
-        wait_for(lambda: second.runners("busy"), "the standby to take over")
+        wait_for(lambda: second.leads() and second.runners("busy"), "the standby to take over and save its session")
         first.daemon.start()
 
         # Frozen, it can neither release the lock nor end its session, just as if it had crashed.

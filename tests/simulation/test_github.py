@@ -84,6 +84,18 @@ async def test_a_held_session_is_waited_out_while_other_sets_are_served(world):
     await world.succeed(held, within=world.github.switches.session_lapse + 5)
 
 
+@pytest.mark.parametrize(("last_call", "saved"), [("/sessions", False), ("/acquirablejobs", True)])
+async def test_a_crash_just_after_opening_a_session_costs_its_lapse_at_most(world, last_call, saved):
+    world.github.switches.statistics = {"totalAvailableJobs": 1}
+    first = world.spawn(world.target("github"))
+    first.wire.on_send = lambda request: request.url.path.endswith(last_call) and first.kill()
+    await world.until(first.task.done)
+    world.github.switches.statistics = {}
+    world.spawn(world.target("github"))
+    await world.succeed(world.queue("github"), within=30 if saved else world.github.switches.session_lapse + 10)
+    assert (409 in {call.status for call in world.github.faults.seen("POST", "/sessions$")}) != saved
+
+
 @pytest.mark.parametrize("loss", ["evict_session", "delete_scale_set"])
 async def test_a_lost_session_or_set_is_made_again(world, loss):
     narc = await world.start(world.target("github", warm=1))

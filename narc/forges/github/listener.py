@@ -67,9 +67,9 @@ class Listener:
             raise
 
     async def _connect(self) -> Session:
-        if self._session and self.link.trouble:
+        missed = bool(self.link.trouble)
+        if self._session and missed:
             await self._session.refresh()
-            await self._recount(self._session, self._session.statistics)
         if not self._session or self._verified != self._shape:
             shape, found = self._shape, await scale_set.ensure(self._client, self.settings, self._notes)
             self.id, self._verified, self.notice = found.id, shape, None
@@ -78,9 +78,11 @@ class Listener:
                 self.notice = f"GitHub keeps the labels {kept}; to change them, delete the scale set there or rename it"
         assert self.id is not None
         if not self._session or self._session.scale_set != self.id:
-            self._session = await Session.open(self._client, self.id, self._notes)
-            await self._recount(self._session, self._session.statistics)
+            self._session, missed = await Session.open(self._client, self.id, self._notes), True
+        # Before any other call, since a successor can end this session only by its saved id.
         await self._notes.save(session=self._session.id)
+        if missed:
+            await self._recount(self._session, self._session.statistics)
         return self._session
 
     async def _listen(self, session: Session) -> None:
