@@ -141,6 +141,17 @@ async def test_a_thousand_shifting_jobs_are_counted_once_and_none_starves(world,
     assert world.launches == 60
 
 
+async def test_finished_jobs_in_a_long_queue_are_not_counted_again(world, version):
+    world.gitea.version = version
+    ours = [world.queue("gitea", "sleep 1") for _ in range(12)]
+    for _ in range(1000):
+        world.queue("gitea", labels="theirs")
+    await world.start(world.target("gitea", max=4))
+    await world.succeed(*ours, within=30)
+    await world.tidy()
+    assert world.launches == 12
+
+
 async def test_a_long_queue_is_polled_lightly_and_a_new_job_still_starts_at_once(world, version):
     world.gitea.version = version
     for _ in range(1000):

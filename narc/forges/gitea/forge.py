@@ -56,6 +56,7 @@ class Gitea:
         await self._queued.refresh()
         if self.roster.registrations or self._running.rows or self.link.trouble or self.roster.link.trouble:
             await self._running.refresh()
+        self._queued.drop(self._running.rows)
         self.link.works()
         self.polled = began
         self._share_out()
@@ -77,8 +78,7 @@ class Gitea:
         home = functools.cache(lambda labels: best_match(labels, open_sets) or best_match(labels, other_sets))
         waiting: defaultdict[str | None, list[Row]] = defaultdict(list)
         for row in queued.values():
-            if row.id not in running:
-                waiting[home(row.labels)].append(row)
+            waiting[home(row.labels)].append(row)
         self.unmatched = sorted({row.labels for row in waiting[None]})
         changed, self.jobs = jobs != self.jobs, jobs
         for queue in self.queues:

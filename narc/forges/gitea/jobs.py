@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,11 @@ class Listing:
         self.rows = {id: self._row(raw) for id, raw in rows.items()}
         self.total, self._read_at = len(rows), time.time()
         return whole
+
+    def drop(self, ids: Iterable[int]) -> None:
+        """Forget jobs that are known to have left, which a read of the end would not notice."""
+        for id in ids:
+            self.rows.pop(id, None)
 
     async def _read_tail(self) -> None:
         """New jobs have the highest ids: read back from the last page until a known job turns up."""
