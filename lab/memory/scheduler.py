@@ -38,9 +38,12 @@ class Scheduler:
             self._evaluate(job)
 
     def purge(self, id: str) -> None:
-        self.publish("JobDeregistered", Job=self.jobs.pop(id))
+        """The job's allocations vanish with it, and no event tells of them."""
+        for allocation in filter(is_live, self.allocations.pop(id, [])):
+            self._release(allocation)
+        self.publish("JobDeregistered", Job=self.jobs.pop(id), Deleted=True)
 
-    def publish(self, kind: str, **payload: Json) -> None:
+    def publish(self, kind: str, **payload: object) -> None:
         self.index += 1
         line = json.dumps({"Events": [{"Index": self.index, "Type": kind, "Payload": payload}]}).encode()
         self.history.append(line)
@@ -113,10 +116,13 @@ class Scheduler:
 
     def _end(self, allocation: Json, **changes: object) -> None:
         if is_live(allocation):
-            self._tasks.pop(allocation["ID"]).cancel()
-            self._used -= self.jobs[allocation["JobID"]]["Size"]
+            self._release(allocation)
             self._update(allocation, **changes)
             self._place()
+
+    def _release(self, allocation: Json) -> None:
+        self._tasks.pop(allocation["ID"]).cancel()
+        self._used -= self.jobs[allocation["JobID"]]["Size"]
 
     def _update(self, allocation: Json, **changes: object) -> None:
         allocation.update(changes, ModifyIndex=self.index + 1)

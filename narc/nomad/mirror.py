@@ -55,11 +55,13 @@ class Mirror:
         async with self._listed:
             await self._listed.wait_for(lambda: self._last_whole_listing > started)
 
-    def add(self, dispatch: Dispatch) -> None:
+    def add(self, dispatch: Dispatch, *, purged: bool = False) -> None:
         """Take in a child job, keeping what is known of its allocations."""
         known = self._dispatches.setdefault(dispatch.id, dispatch)
         known.stopped |= dispatch.stopped
         known.submitted = dispatch.submitted
+        if purged:  # its allocations have gone with it, and no event tells of them
+            known.allocations = {id: each for id, each in known.allocations.items() if not each.live}
         self._publish(known)
 
     def expect(self, id: str, job: str, runner: str, owner: str) -> None:
@@ -116,7 +118,7 @@ class Mirror:
                 dispatch.stopped |= "Deregister" in event["Type"]
                 # Nomad also tells of reaped jobs, when it collects them.
                 if dispatch.id in self._dispatches or not (dispatch.stopped or job["Status"] == "dead"):
-                    self.add(dispatch)
+                    self.add(dispatch, purged=bool(event["Payload"].get("Deleted")))
 
     async def _list(self) -> None:
         self._relist_wanted = False

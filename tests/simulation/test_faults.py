@@ -235,6 +235,13 @@ async def test_a_new_runner_job_replaces_idle_runners_only(world, forge):
     assert len(narc.runners("idle")) == 1
 
 
+async def test_a_purged_child_frees_its_slot_at_once(world, forge):
+    narc = await world.start(world.target(forge, warm=1, max=1))
+    (runner,) = await world.until(lambda: narc.runners("idle"))
+    world.nomad.purge(world.allocation(runner["name"])["JobID"])
+    await world.until(lambda: world.endings() == ["evicted"] and narc.runners("starting", "idle"), 5)
+
+
 async def test_a_runner_from_another_autoscaler_is_adopted_by_its_meta(world):
     world.nomad.variables.items["nomad/jobs/runner/old-1"] = {
         "jitconfig": world.github.mint("acme", "linux", "old-1"),
