@@ -95,11 +95,15 @@ job "narc" {
       provider = "nomad"
       port     = "http"
 
-      check {
-        type     = "http"
-        path     = "/healthz"
-        interval = "2s"
-        timeout  = "2s"
+      dynamic "check" {
+        for_each = ["/healthz", "/healthz/config"]
+        content {
+          name     = check.value
+          type     = "http"
+          path     = check.value
+          interval = "2s"
+          timeout  = "2s"
+        }
       }
     }
 

@@ -11,7 +11,8 @@ from narc.http import ApiError
 from narc.nomad.placement import why_unplaced
 from narc.operator.session import SERVICE, Session
 
-_SETTLED = 3  # a standby is healthy at once, so health counts once the leader has had time to find its troubles
+# Checks pass until the new files have been rendered and loaded, the leader has met its troubles, and Nomad has looked.
+_SETTLED = 6
 
 
 async def wait_until_up(session: Session, timeout: float) -> None:

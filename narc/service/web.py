@@ -20,13 +20,23 @@ async def serving(
         body = {"healthy": not now["troubles"], "role": now["role"], "troubles": now["troubles"]}
         return web.json_response(body, status=503 if now["troubles"] else 200)
 
+    async def config(_: web.Request) -> web.Response:
+        """Apart from /healthz, since a replica that has refused a reload serves on."""
+        error = report()["config_error"]
+        troubles = {"config": f"it refused its last reload: {error}"} if error else {}
+        return web.json_response({"troubles": troubles}, status=503 if error else 200)
+
     async def status(_: web.Request) -> web.Response:
         return web.json_response(report())
 
     app = web.Application()
-    app.add_routes(
-        [web.get("/healthz", healthz), web.get("/status", status), web.get("/metrics", make_aiohttp_handler(registry))]
-    )
+    pages = {
+        "/healthz": healthz,
+        "/healthz/config": config,
+        "/status": status,
+        "/metrics": make_aiohttp_handler(registry),
+    }
+    app.add_routes([web.get(path, handler) for path, handler in pages.items()])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
     await runner.setup()
     try:

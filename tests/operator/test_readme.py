@@ -129,7 +129,7 @@ def test_a_new_secret_or_target_is_a_reload(site):
         """,
     )
     assert "what is deployed differs in" in site.shell("narc doctor", code=1)
-    assert "HTTP 401" in site.shell("narc deploy --wait=3", code=1)
+    assert "HTTP 401" in site.shell("narc deploy --wait=10", code=1)
     (site.folder / "secrets/other token").write_text(github_lab.PAT)
     site.shell("narc deploy --wait=0")
     wait_for(lambda: site.serves("nomad-linux", "second"), "the new target to be served")
@@ -140,6 +140,14 @@ def test_a_new_secret_or_target_is_a_reload(site):
     assert any(name.endswith("other token") for name in site.nomad.call("GET", "/var/nomad/jobs/narc")["Items"])
     wait_for(lambda: not site.github.scale_sets("other"), "the scale set to be deleted")
     assert site.replicas() == replicas
+
+
+def test_deploy_fails_if_the_service_refuses_the_reload(site):
+    first = (site.folder / "narc.toml").read_text()
+    (site.folder / "narc.toml").write_text(first.replace("[nomad]", '[nomad]\nstate_variable = "narc/other"'))
+    assert "cannot change on a reload; restart narc" in site.shell("narc deploy --wait=10", code=1)
+    (site.folder / "narc.toml").write_text(first)
+    assert "narc is up." in site.shell("narc deploy")
 
 
 def test_status_follows_a_change_of_leader(site):
