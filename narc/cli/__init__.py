@@ -11,6 +11,7 @@ import click
 
 from narc import __version__
 from narc.errors import NarcError
+from narc.operator.text import printable
 
 COMMANDS = ["init", "validate", "deploy", "doctor", "run", "status", "logs", "image", "node"]
 
@@ -26,7 +27,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except NarcError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(error, keep="\n")) from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,17 +1,18 @@
 """Reads the configuration and the secrets that it names, and words what is wrong with them."""
 
+import contextlib
 import difflib
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import SettingsError
 
-from narc.config.settings import Config, Table
+from narc.config.settings import Basics, Config, Table
 from narc.config.values import FOLDER, STAND_INS
 from narc.errors import NarcError
 
@@ -31,10 +32,21 @@ def load(path: Path, stand_ins: Mapping[str, Path] | None = None) -> Config:
         raise NarcError(f"{path}: {odd}: {_unknown(odd)}")
     FOLDER.set(path.absolute().parent)
     STAND_INS.set(stand_ins or {})
-    try:
+    with _worded(path):
         return Config(**tables)
+
+
+def load_basics() -> Basics:
+    with _worded("the environment"):
+        return Basics()
+
+
+@contextlib.contextmanager
+def _worded(source: object) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
-        problems = [f"{path}: {_problem(each)}" for each in error.errors() if not _follows_from_another(each)]
+        problems = [f"{source}: {_problem(each)}" for each in error.errors() if not _follows_from_another(each)]
         raise NarcError("\n".join(problems[:20])) from None
     except SettingsError as error:
         raise NarcError(f"a NARC_* variable cannot be used: {error}") from None
@@ -75,6 +87,8 @@ def _problem(error: ErrorDetails) -> str:
     header = ".".join(part for part in location if isinstance(part, str))
     if (variable := f"NARC_{key.replace('.', '_')}".upper()) in os.environ:
         key = f"{key} (from {variable})"
+    elif last == "namespace" and error["input"] == os.environ.get("NOMAD_NAMESPACE"):
+        key = "nomad.namespace (from NOMAD_NAMESPACE)"
     match error["type"]:
         case "extra_forbidden":
             message = _unknown(last)

@@ -131,7 +131,9 @@ class Nomad(Table):
     state_variable: v.VariablePath = "narc/state"
 
 
-class Config(BaseSettings):
+class Basics(BaseSettings):
+    """The settings that the environment alone can give."""
+
     model_config = SettingsConfigDict(
         extra="forbid",
         frozen=True,
@@ -145,7 +147,6 @@ class Config(BaseSettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], v.Lower] = "info"
     log_format: Annotated[Literal["auto", "json", "text"], v.Lower] = "auto"
     nomad: Nomad = Field(default_factory=Nomad)
-    target: tuple[Target, ...] = Field(min_length=1, max_length=MOST_SCALE_SETS)
 
     @classmethod
     def settings_customise_sources(
@@ -153,18 +154,22 @@ class Config(BaseSettings):
     ) -> tuple[Any, ...]:
         return env_settings, init_settings
 
+    @property
+    def address(self) -> tuple[str, int]:
+        """The host and port of `listen`. An empty host means every interface."""
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+class Config(Basics):
+    target: tuple[Target, ...] = Field(min_length=1, max_length=MOST_SCALE_SETS)
+
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         _refuse_repeats("target", (target.url for target in self.target))
         if sum(len(target.scaleset) for target in self.target) > MOST_SCALE_SETS:
             raise ValueError(f"one service takes at most {MOST_SCALE_SETS} scale sets; split them over several")
         return self
-
-    @property
-    def address(self) -> tuple[str, int]:
-        """The host and port of `listen`. An empty host means every interface."""
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)
 
 
 def _refuse_repeats(what: str, names: Iterable[str]) -> None:

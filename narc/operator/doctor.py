@@ -107,6 +107,9 @@ class Doctor:
         except ApiError as error:
             yield fail(str(error), nomad_remedy(error))
             return
+        if not isinstance(jobs, list):
+            yield fail("what answers at NOMAD_ADDR is not Nomad's API", "Give its scheme, host and port, and no path.")
+            return
         yield ok("Nomad answers") if found else fail("it does not exist", "Run `narc deploy`.")
         others = [job["ID"] for job in jobs if not (job["ID"] == SERVICE or job["ParameterizedJob"] or _is_upkeep(job))]
         if others:
@@ -126,7 +129,10 @@ class Doctor:
             yield warn("Nomad has no ACLs, so whoever reaches it can read every credential", "Enable Nomad's ACLs.")
             return
         if await self._is_manager():
-            whose, names = f"the job {SERVICE}", rights.attached(policies, self._namespace, SERVICE)
+            whose, names = (
+                f"the job {SERVICE}",
+                rights.attached(policies, self._namespace, SERVICE, await self._session.job(SERVICE)),
+            )
         else:
             whose, names = "this token", [policy["Name"] for policy in policies]
         granted = await self._sum(names)
@@ -142,6 +148,8 @@ class Doctor:
         paths = [BUNDLE, *(f"nomad/jobs/{job}/*" for job in self._jobs)]
         if exposed := [path for path in paths if anonymous.on_variable(self._namespace, path) - {"list"}]:
             yield warn(f"{exposed[0]} is open to requests with no token", "Take that out of the policy anonymous.")
+        if powers := ", ".join(sorted(anonymous.on_jobs(self._namespace) & rights.TAKEOVER_RIGHTS)):
+            yield warn(f"requests with no token have {powers}", "Take that out of the policy anonymous.")
 
     async def _runner_rights(self, job: str) -> Findings:
         if (policies := await rights.list_policies(self._session)) is None:
@@ -149,7 +157,7 @@ class Doctor:
         if not await self._is_manager():
             yield warn("not checked", "Only a management token can read a job's policies.")
             return
-        names = rights.attached(policies, self._namespace, job)
+        names = rights.attached(policies, self._namespace, job, self._jobs[job])
         granted = await self._sum(names)
         if "read" in granted.on_variable(self._namespace, f"nomad/jobs/{job}/*"):
             yield ok("it can read its credentials")
@@ -213,9 +221,9 @@ class Doctor:
         report = status.report
         if not status.leads:
             yield fail("no replica that answers is the leader", "If it lasts over 30 s, read the replicas' logs.")
-        for name, trouble in report["troubles"].items():
+        for name, trouble in status.faults.items():
             yield fail(f"{name}: {trouble}", "This is the service's own view, with its own files, rights and network.")
-        if report["config_error"]:
+        if report["config_error"] and not on_nomad:  # there, its check has said so
             yield fail(f"it refused its last reload: {report['config_error']}")
         if report["version"] != __version__:
             remedy = f"Upgrade both, and run `nomad job restart -namespace {self._namespace} {SERVICE}`."

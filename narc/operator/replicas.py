@@ -27,8 +27,14 @@ class Status:
         return self.report["role"] == "leader"
 
     @property
+    def faults(self) -> dict[str, str]:
+        """By scale set, what keeps it from launching runners."""
+        failing = (each for each in self.report["scalesets"] if each["cause"] == "backing_off")
+        return {f"{each['target']} {each['name']}": str(each["why"]) for each in failing} | self.report["troubles"]
+
+    @property
     def healthy(self) -> bool:
-        return self.leads and not self.report["troubles"]
+        return self.leads and not self.faults
 
 
 def read_url(text: str) -> URL:

@@ -13,6 +13,8 @@ from narc.operator.session import SERVICE, Session
 
 SERVICE_RIGHTS = frozenset({"list-jobs", "read-job", "dispatch-job", "scale-job"})
 CREDENTIAL_RIGHTS = frozenset({"write", "list", "destroy"})
+# With any of these, one can get at a secret, or start and stop runners.
+TAKEOVER_RIGHTS = frozenset({"submit-job", "dispatch-job", "scale-job", "alloc-exec", "alloc-lifecycle"})
 _STATE_RIGHTS = CREDENTIAL_RIGHTS | {"read"}
 _CREDENTIALS = re.compile(r"nomad/jobs/([^/*]+)/\*")
 _OUTSIDE = "NodePools", "HostVolumes", "Agent", "Node", "Operator", "Sentinel", "Quota", "Plugin"
@@ -39,10 +41,16 @@ async def read_policy(session: Session, name: str) -> Any:
     return await session.read(f"acl/policy/{escape(name)}")
 
 
-def attached(policies: Iterable[Any], namespace: str, job: str) -> list[str]:
-    """The names of the policies that a job's tasks get: its own, and those of its whole namespace."""
-    homes = ((policy["Name"], policy.get("JobACL") or {}) for policy in policies)
-    return [name for name, home in homes if home.get("Namespace") == namespace and home.get("JobID") in ("", job)]
+def attached(policies: Iterable[Any], namespace: str, name: str, job: Any) -> list[str]:
+    """The names of the policies that reach any task of a job, which may be absent: its own, and its namespace's."""
+    groups = job["TaskGroups"] if job else []
+    parts = {("", ""), *((each["Name"], task["Name"]) for each in groups for task in [{"Name": ""}, *each["Tasks"]])}
+
+    def reaches(home: Mapping[str, str]) -> bool:
+        part = home.get("Group", ""), home.get("Task", "")
+        return home.get("Namespace") == namespace and home.get("JobID") in ("", name) and part in parts
+
+    return [policy["Name"] for policy in policies if reaches(policy.get("JobACL") or {})]
 
 
 @dataclass(frozen=True, slots=True)

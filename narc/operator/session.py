@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from narc.config import Config, load
+from narc.config import load, load_basics
 from narc.errors import NarcError
 from narc.http import ApiError, Transport
 from narc.http.network import Network
@@ -53,9 +53,6 @@ def nomad_remedy(error: ApiError) -> str:
 
 
 def whereabouts(config_file: Path | None) -> tuple[str, tuple[str, int]]:
-    """The namespace and the address that the service listens on: as configured, or else the defaults."""
-    if config_file:
-        config = load(config_file)
-    else:
-        config = Config.model_construct(listen=os.environ.get("NARC_LISTEN") or ":9090")
+    """The namespace and the address that the service listens on: as configured, or else by the environment."""
+    config = load(config_file) if config_file else load_basics()
     return config.nomad.namespace, config.address

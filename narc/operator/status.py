@@ -24,7 +24,7 @@ _UNWRAPPED = 1000  # in a pipe, a line stays a line
 
 async def show(config_file: Path | None, url: str | None, *, watch: bool, as_json: bool) -> bool:
     """Returns whether all is well."""
-    namespace, listen = whereabouts(None if url else config_file)
+    namespace, listen = ("", ("", 0)) if url else whereabouts(config_file)
     console = Console()
     if not console.is_terminal:
         console.width = _UNWRAPPED

@@ -65,8 +65,8 @@ def change(nomad, name, edit):
 
 
 @contextlib.contextmanager
-def policy(nomad, name, rules, job=None):
-    home = {"JobACL": {"Namespace": "narc", "JobID": job}} if job is not None else {}
+def policy(nomad, name, rules, job=None, **part):
+    home = {"JobACL": {"Namespace": "narc", "JobID": job, **part}} if job is not None else {}
     nomad.call("POST", f"/acl/policy/{name}", {"Name": name, "Rules": rules} | home)
     try:
         yield
@@ -137,10 +137,11 @@ def test_an_old_nomad(narc, nomad, configure):
         assert "fail: Nomad 1.6.2" in found(narc, "version", NOMAD_ADDR=proxy.url)
 
 
-def test_nomad_out_of_reach_or_not_deployed_to(narc, configure):
+def test_nomad_out_of_reach_or_not_deployed_to(narc, nomad, configure):
     assert "Check NOMAD_ADDR" in found(narc, "nomad", NOMAD_ADDR=f"http://{NOWHERE}")
     assert "Set NOMAD_TOKEN" in found(narc, "nomad", NOMAD_TOKEN=None)
     assert "fail: it does not exist Run `narc deploy`" in found(narc, "nomad", NOMAD_NAMESPACE="absent")
+    assert "is not Nomad's API" in found(narc, "nomad", NOMAD_ADDR=f"{nomad.address}/v1")
 
 
 def test_another_job_in_the_namespace(narc, nomad, configure):
@@ -181,6 +182,8 @@ def test_the_services_own_token_is_judged_and_gets_no_false_failure(narc, nomad,
 def test_credentials_that_anyone_can_read(narc, nomad, configure):
     with policy(nomad, "anonymous", runner_policy("narc", "light")):
         assert "nomad/jobs/light/* is open to requests with no token" in found(narc, "rights")
+    with policy(nomad, "anonymous", 'namespace "*" { policy = "write" }'):
+        assert "warn: requests with no token have alloc-exec" in found(narc, "rights")
 
 
 def test_a_runner_policy_that_is_missing_or_too_broad(narc, nomad, configure):
@@ -188,6 +191,10 @@ def test_a_runner_policy_that_is_missing_or_too_broad(narc, nomad, configure):
     for name in "unread", "narc-job-unread":
         nomad.call("DELETE", f"/acl/policy/{name}")
     assert "fail: it cannot read its credentials" in found(narc, "rights")
+    (group,) = nomad.call("GET", "/job/unread")["TaskGroups"]
+    for task, said in (group["Tasks"][0]["Name"], "ok: it can read"), ("typo", "fail: it cannot read"):
+        with policy(nomad, "narrow", runner_policy("narc", "unread"), "unread", Group=group["Name"], Task=task):
+            assert said in found(narc, "rights")
     with policy(nomad, "wide", runner_policy("narc", "unread").replace("unread/*", "*"), "unread"):
         assert "warn: it needs none of list, read on nomad/jobs/*" in found(narc, "rights")
 
@@ -247,6 +254,19 @@ def test_a_service_that_is_absent_or_in_trouble(narc, nomad, configure):
     assert "HTTP 401" in said and "fail: it refused its last reload" in said
 
 
+def test_a_service_of_another_version_whose_runners_all_die(narc, nomad, github, configure, monkeypatch):
+    monkeypatch.setattr("narc.operator.doctor.__version__", "99")
+    with service.running(
+        nomad, configure(register_light(nomad, "dying", exit_code=65), settings={"warm": 1})
+    ) as running:
+        wait_for(lambda: len(running.log("runner ended")) >= 3, "launches to keep failing")
+        said = found(narc, "service", NARC_LISTEN=running.listen)
+        narc("status", code=1, NARC_LISTEN=running.listen)
+        running.reload(target(github, "acme", scale_set("linux", "dying", max=0)))
+        wait_for(lambda: not running.runners() and not leftovers(nomad, "dying"), "the scale set to drain")
+    assert "firewall is not in force" in said and "and this is 99" in said and "ok: " not in said
+
+
 def test_a_service_with_no_leader_in_reach(narc, nomad, configure):
     with (
         service.running(nomad, table := configure()) as leader,
@@ -280,10 +300,11 @@ def test_a_probe_comes_online_at_gitea_and_takes_no_job(narc, nomad, gitea, conf
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [({"exit_code": 65}, "firewall is not in force"), ({"never_online": True}, "is not online")]
+    ("fault", "patience", "said"),
+    [({"exit_code": 65}, "1m", "firewall is not in force"), ({"never_online": True}, "1s", "is not online")],
 )
-def test_a_probe_that_fails_says_how(narc, nomad, github, configure, fault, said):
-    configure(register_light(nomad, "broken", **fault), settings={"start_timeout": "1s"})
+def test_a_probe_that_fails_says_how(narc, nomad, github, configure, fault, patience, said):
+    configure(register_light(nomad, "broken", **fault), settings={"start_timeout": patience})
     assert said in (probed := found(narc, "probe", "--probe")) and "fail: " in probed and "narc logs probe-" in probed
     assert is_clear(nomad, github, "broken")
 

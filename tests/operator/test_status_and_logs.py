@@ -64,6 +64,21 @@ def test_status_says_when_no_replica_leads_or_answers(narc, nomad, running):
         assert "what answers there is not narc" in narc("status", "--url", server.url, code=1).output
 
 
+def test_without_a_configuration_the_environment_is_read_as_the_service_reads_it(narc, running):
+    assert "The namespace ci has no runner" in narc("logs", "any", code=1, NARC_NOMAD_NAMESPACE="ci").output
+    assert "NOMAD_NAMESPACE" in narc("logs", "any", code=1, NOMAD_NAMESPACE="*").output
+    assert "listen (from NARC_LISTEN)" in narc("status", code=1, NARC_LISTEN="localhost").output
+    assert narc.json("status", "--url", running.listen, NOMAD_NAMESPACE="*")["role"] == "leader"
+
+
+def test_a_servers_error_cannot_control_the_terminal(narc):
+    async def hostile(_):
+        return wire.Response(502, {}, b"bad \x1b]0;title\x07gateway")
+
+    with wire.serve(hostile) as server:
+        assert "bad gateway" in narc("status", "--url", server.url, code=1).output
+
+
 def test_watch_goes_on_through_an_outage(running):
     async def relay(_):
         return wire.reply(running.status())
