@@ -12,18 +12,18 @@ from typing import NoReturn
 from urllib.parse import urlsplit
 
 import click
-import httpx
 import psutil
 
 from lab import namespace, vm
 from lab.demo.show import follow, heading, status
+from lab.node import runner_user
 from lab.nomad import cluster
 from lab.process import scratch, wait_for
 from lab.proxy import relay
 from lab.service import Narc, Table, running, scale_set
+from narc.errors import NarcError
+from narc.operator.init import IMAGES, pin, read_target
 
-UBUNTU = "https://cloud-images.ubuntu.com/releases/noble/release"
-IMAGE = "ubuntu-24.04-server-cloudimg-amd64.img"
 RESOLVER = "10.0.2.3"  # slirp4netns's own, which asks the machine's
 
 
@@ -44,7 +44,11 @@ def let_in(door: socket.socket, server: tuple[str, int]) -> str:
 
 def serve(url: str, forge: str, token_file: Path, *, lab_image: bool) -> None:
     """Serve a real forge until interrupted. The machine's own network and firewall stay as they are."""
-    image = {} if lab_image else _ubuntu()
+    try:
+        url = read_target(url, forge).url
+        image = {} if lab_image else _ubuntu()
+    except NarcError as error:
+        raise click.ClickException(str(error)) from None
     allow = [namespace.ADDRESS, *_forge_addresses(url)]
     machine = [
         each.address for card in psutil.net_if_addrs().values() for each in card if each.family == socket.AF_INET
@@ -76,10 +80,9 @@ def _wind_down(narc: Narc, target: Table) -> None:
 
 
 def _ubuntu() -> dict[str, object]:
-    sums = httpx.get(f"{UBUNTU}/SHA256SUMS", follow_redirects=True).raise_for_status().text
-    checksum = next(line.split()[0] for line in sums.splitlines() if line.endswith(IMAGE))
-    shape = {"accelerator": "kvm", "memory": 4096, "disk": 20480}
-    return {"image_url": f"{UBUNTU}/{IMAGE}", "image_sha256": checksum, **shape}
+    url, checksum = pin(IMAGES["qemu"])
+    subprocess.run(["usermod", "--append", "--groups", "kvm", runner_user().pw_name], check=True)
+    return {"image_url": url, "image_sha256": checksum, "accelerator": "kvm", "memory": 4096, "disk": 20480}
 
 
 def _forge_addresses(url: str) -> list[str]:
