@@ -78,7 +78,9 @@ def register_upkeep(nomad: Nomad, **changes: Any) -> str:
 
 def run_upkeep(nomad: Nomad, **changes: Any) -> dict[str, Any]:
     """Have the node prepared now. Returns the upkeep job's allocation, once it has ended."""
-    evaluation = nomad.call("POST", f"/job/{register_upkeep(nomad, **changes)}/periodic/force")["EvalID"]
+    job = register_upkeep(nomad, **changes)
+    evaluation = nomad.call("POST", f"/job/{job}/periodic/force")["EvalID"]
+    nomad.call("DELETE", f"/job/{job}")  # or it would run again at the next quarter hour, in the middle of a test
     return ended(nomad, nomad.call("GET", f"/evaluation/{evaluation}")["JobID"], timeout=1200)
 
 

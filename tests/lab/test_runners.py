@@ -4,11 +4,13 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 
+import httpx
 import pytest
 
 from lab import gitea as lab_gitea
-from lab import gitea_runner, plain
+from lab import gitea_runner, plain, wire
 from lab import github as lab_github
 from lab.gitea import play
 from lab.process import wait_for
@@ -139,19 +141,30 @@ def test_a_user_reaches_only_what_the_token_allows(gitea):
 
 def test_the_stand_in_runs_on_after_a_cancel_until_it_is_stopped(gitea, tmp_path):
     (job,) = gitea.queue("acme/app", "long", f"while :; do echo >> {tmp_path}/beats; sleep 0.1; done")
-    (tmp_path / "own.json").write_text(gitea.mint("", "long", ["long"]))
     (tmp_path / "config.yaml").write_text("runner:\n  file: own.json\n")
     command = [sys.executable, "-IS", gitea_runner.__file__, "daemon", "--config", "config.yaml"]
-    beats = tmp_path / "beats"
-    with subprocess.Popen(command, cwd=tmp_path, env={"PATH": f"{plain.TOOLS}:/usr/bin:/bin"}) as runner:
-        try:
-            wait_for(beats.exists, "the job")
-            gitea.cancel(job)
-            assert gitea.runners() == []
-            seen = beats.stat().st_size
-            wait_for(lambda: beats.stat().st_size > seen + 12, "the job to outlive a report")
-        finally:
-            runner.send_signal(signal.SIGTERM)
+    beats, turn = tmp_path / "beats", threading.Lock()
+
+    async def relay(request):
+        """A report that overlaps the cancellation would be told of it."""
+        headers = {name: value for name, value in request.headers.items() if name.startswith(("x-", "content-type"))}
+        with turn:
+            reply = httpx.post(gitea.url + request.url.path, content=request.body, headers=headers, trust_env=False)
+        return wire.Response(reply.status_code, {}, reply.content)
+
+    with wire.serve(relay) as server:
+        credential = json.loads(gitea.mint("", "long", ["long"])) | {"address": server.url}
+        (tmp_path / "own.json").write_text(json.dumps(credential))
+        with subprocess.Popen(command, cwd=tmp_path, env={"PATH": f"{plain.TOOLS}:/usr/bin:/bin"}) as runner:
+            try:
+                wait_for(beats.exists, "the job")
+                with turn:
+                    gitea.cancel(job)
+                assert gitea.runners() == []
+                seen = beats.stat().st_size
+                wait_for(lambda: beats.stat().st_size > seen + 12, "the job to outlive a report")
+            finally:
+                runner.send_signal(signal.SIGTERM)
     assert runner.returncode == 0
 
 

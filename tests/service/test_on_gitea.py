@@ -83,6 +83,7 @@ def test_a_cancelled_job_and_a_dead_guest_are_cleared_away(nomad, gitea, job, re
         gitea.cancel(cancelled)
         nomad.call("POST", f"/client/allocation/{busy[victim]['allocation']}/signal", {"Signal": "SIGKILL"})
         wait_tidy(nomad, gitea, job)
+        wait_for(lambda: len(narc.log("runner ended")) == 2, "both endings to be logged")
         endings = {entry["reason"]: entry for entry in narc.log("runner ended")}
         assert endings.keys() == {"lingered", "died"}
         assert (endings["died"]["job"], endings["died"]["job_id"]) == (f"{repo}: test", str(dying["id"]))

@@ -41,15 +41,19 @@ def test_the_real_runner_runs_a_job_and_nothing_is_left(nomad, github):
 
 def test_a_job_outlives_a_stop_of_narc_and_a_restart_of_the_agent(nomad, github, job):
     with running(nomad, target(github, "acme", scale_set("linux", job))) as narc:
-        ci = github.queue("acme", "linux", "sleep 8")
+        ci = github.queue("acme", "linux", "sleep 600")
         wait_for(lambda: narc.runners("busy"), "the job to start")
         assert narc.daemon.stop() == 0
         narc.daemon.start()
         wait_for(lambda: narc.runners(), "the runner to be adopted")
         nomad.clients["node1"].stop(signal.SIGKILL)
         nomad.clients["node1"].start()
+        later = github.queue("acme", "linux")
+        assert wait_for(lambda: later.result, "the node to work again") == "succeeded"
+        assert (ci.state, github.minted) == ("running", 2)
+        github.cancel(ci)
         wait_tidy(nomad, github, job)
-        assert (ci.result, github.minted) == ("succeeded", 1)
+        assert ci.result == "canceled"
 
 
 def test_two_targets_share_a_runner_job_across_a_restart(nomad, github, job):
@@ -74,7 +78,7 @@ def test_a_runner_that_never_comes_online_is_replaced(nomad, github, name):
         plain.register_light(nomad, name)
         assert wait_for(lambda: ci.result, "the job") == "succeeded"
         wait_tidy(nomad, github, job)
-        assert narc.metric("narc_runner_endings_total", reason="start_timeout") >= 1
+        wait_for(lambda: narc.metric("narc_runner_endings_total", reason="start_timeout"), "the ending to be counted")
 
 
 def test_runners_that_exit_at_once_are_explained(nomad, github, name):

@@ -122,8 +122,8 @@ def test_a_guest_that_fills_its_memory_and_disk_stays_in_bounds_and_an_oom_kill_
         memory = vm.memory_info()
         assert memory.rss - memory.shared > 0.7 * variables()["memory"] * 2**20
 
-        files = Path(f"/proc/{vm.pid}/fd").iterdir()
-        (overlay,) = (fd for fd in files if re.search("/vl.*deleted", str(fd.readlink())))
+        find = ["find", f"/proc/{vm.pid}/fd", "-ignore_readdir_race", "-lname", "*/vl.*deleted*"]
+        (overlay,) = map(Path, subprocess.run(find, capture_output=True, text=True).stdout.split())
         assert overlay.stat().st_blocks * 512 > 200 * 2**20
         assert overlay.stat().st_nlink == 0
 
