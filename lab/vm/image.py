@@ -19,8 +19,11 @@ INSTALLED = """
     linux-image-cloud-amd64 systemd-sysv udev dbus cloud-init cloud-guest-utils netplan.io e2fsprogs fdisk iproute2
     apparmor ca-certificates curl git iptables jq libicu72 procps sudo zstd
 """.split()  # noqa: SIM905
-# On the mirror besides the recipe's packages: for the tests that extend the recipe or set up a node in a VM.
-MIRRORED = ["busybox-static", "containernetworking-plugins", "hello", "nftables", "python3-venv"]
+# On the mirror besides the recipe's packages: for the tests that extend the recipe or set up a node in a VM, and for
+# the runner's installdependencies.sh.
+MIRRORED = ["busybox-static", "containernetworking-plugins", "hello", "liblttng-ust1", "nftables", "python3-venv"]
+# The mirror has what all those recommend, except for these, which Ubuntu's image would not have to install.
+NOT_MIRRORED = ["gnupg", "manpages", "needrestart"]
 
 FILES = {
     "etc/fstab": "/dev/vda2 / ext4 defaults 0 0\n",
@@ -58,11 +61,11 @@ def busybox() -> Path:
 
 
 def _built() -> Path:
-    inputs = Path(__file__).read_text() + " ".join(_recipe_packages())
+    inputs = Path(__file__).read_text() + " ".join(recipe_packages())
     return cached(f"cloud-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}", _build)
 
 
-def _recipe_packages() -> list[str]:
+def recipe_packages() -> list[str]:
     lines = (REPO / "images/vm/packages.txt").read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
@@ -84,7 +87,7 @@ def _build(folder: Path) -> None:
 
 
 def _bootstrap(root: Path, debs: Path) -> None:
-    wanted = " ".join(f"'{package}'" for package in [*_recipe_packages(), *MIRRORED])
+    wanted = " ".join(f"'{package}'" for package in [*recipe_packages(), *MIRRORED, *(f"{p}-" for p in NOT_MIRRORED)])
     small_initrd = "MODULES=list\\nCOMPRESS=zstd\\nCOMPRESSLEVEL=1\\n"
     options = [
         "--quiet",
@@ -96,7 +99,7 @@ def _bootstrap(root: Path, debs: Path) -> None:
         f'--essential-hook=printf "{small_initrd}" >"$1/etc/initramfs-tools/conf.d/lab"',
         '--essential-hook=printf "virtio_pci\\nvirtio_blk\\next4\\n" >"$1/etc/initramfs-tools/modules"',
         '--customize-hook=rm -f "$1"/var/cache/apt/archives/*.deb',
-        f'--customize-hook=chroot "$1" apt-get install -qq --download-only --no-install-recommends {wanted}',
+        f'--customize-hook=chroot "$1" apt-get install -qq --download-only --install-recommends {wanted}',
         f'--customize-hook=mkdir "{debs}" && mv "$1"/var/cache/apt/archives/*.deb "{debs}"',
     ]
     run(["mmdebstrap", *options, "bookworm", root])
