@@ -39,7 +39,7 @@ echo 'APT::Get::Assume-Yes "true";' >/etc/apt/apt.conf.d/90narc
 
 step "installing the runners"
 mapfile -t options <runner-options.txt
-(cd /opt/narc && python3 -m narc.guest.install --owner runner "${options[@]}")
+(cd /opt/narc && python3 -m narc.guest.install --owner runner "${options[@]}" && python3 -m narc.guest.rehearsal)
 
 step "installing the guest agent"
 # The agent starts Docker, once it has filled in these files for the site.

@@ -12,7 +12,7 @@ from lab import namespace
 from lab.bench import plot
 from lab.programs import IS_ROOT, REPO
 
-NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "vm"]
+NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "runner", "vm"]
 RESULTS = REPO / "build/bench.json"
 
 

@@ -87,7 +87,7 @@ def _build(folder: Path) -> None:
 
 
 def _bootstrap(root: Path, debs: Path) -> None:
-    wanted = " ".join(f"'{package}'" for package in [*recipe_packages(), *MIRRORED, *(f"{p}-" for p in NOT_MIRRORED)])
+    wanted = " ".join(f"'{package}'" for package in [*recipe_packages(), *MIRRORED])
     small_initrd = "MODULES=list\\nCOMPRESS=zstd\\nCOMPRESSLEVEL=1\\n"
     options = [
         "--quiet",
@@ -106,6 +106,9 @@ def _bootstrap(root: Path, debs: Path) -> None:
 
 
 def _index(debs: Path) -> None:
+    for package in NOT_MIRRORED:
+        next(debs.glob(f"{package}_*")).unlink()
+
     def recompress(deb: Path) -> None:
         """Undoing xz is most of an emulated bake. Ubuntu's packages are in zstd too."""
         data = (

@@ -21,6 +21,10 @@ from typing import Any
 from narc.exits import Exit
 
 ROOT = Path("/opt/runner")
+# What narc.guest.rehearsal recorded. Jobs inherit these variables; the path is relative and never written to, so that
+# their own .NET programs find nothing there and leave nothing.
+JIT_PROFILE = Path(".narc-jit/profile")
+_REPLAY = {"DOTNET_MultiCoreJitProfile": str(JIT_PROFILE), "DOTNET_MultiCoreJitNoProfileGather": "1"}
 _GITHUB_TOO_OLD = 7
 # JSON is YAML. narc enforces max_duration itself, and the runner's own limit would end a job after 3 hours.
 _GITEA_CONFIG = {"runner": {"timeout": "720h", "fetch_interval": "1s", "fetch_interval_max": "2s"}}
@@ -81,20 +85,23 @@ def as_user(user: str | None) -> dict[str, Any]:
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": os.getgrouplist(user, account.pw_gid)}
 
 
+def start_github(credential: str, env: Mapping[str, str], folder: Path, **options: Any) -> subprocess.Popen[bytes]:
+    inputs = {"ACTIONS_RUNNER_INPUT_JITCONFIG": credential, "ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE": "1"}
+    # Not run.sh, which hides the exit status and restarts a failing runner for ever.
+    command = [str(folder / "bin/Runner.Listener"), "run"]
+    return subprocess.Popen(command, cwd=folder, env={**env, **inputs}, stdin=subprocess.DEVNULL, **options)
+
+
 def _start(forge: str, credential: str, env: dict[str, str], root: Path, user: str | None) -> subprocess.Popen[bytes]:
     folder = root / forge
     if forge == "github":
-        # Not run.sh, which hides the exit status and restarts a failing runner for ever.
-        command = [str(folder / "bin/Runner.Listener"), "run"]
-        env["ACTIONS_RUNNER_INPUT_JITCONFIG"] = credential
-        env["ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE"] = "1"
-    else:
-        command = [str(folder / "gitea-runner"), "daemon", "--config", "config.yaml"]
-        _write_private(folder / ".runner", credential, user)
-        _write_private(folder / "config.yaml", json.dumps(_GITEA_CONFIG), user)
-        # Gitea's runner takes Node, which actions/checkout needs, from PATH. GitHub's brings several; lend the newest.
-        nodes = sorted(root.glob("github/externals/node[0-9][0-9]/bin"))
-        env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), *map(str, nodes[-1:])])
+        return start_github(credential, _REPLAY | env, folder, **as_user(user))
+    _write_private(folder / ".runner", credential, user)
+    _write_private(folder / "config.yaml", json.dumps(_GITEA_CONFIG), user)
+    # Gitea's runner takes Node, which actions/checkout needs, from PATH. GitHub's brings several; lend the newest.
+    nodes = sorted(root.glob("github/externals/node[0-9][0-9]/bin"))
+    env["PATH"] = os.pathsep.join([env.get("PATH", os.defpath), *map(str, nodes[-1:])])
+    command = [str(folder / "gitea-runner"), "daemon", "--config", "config.yaml"]
     return subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, **as_user(user))
 
 

@@ -126,6 +126,10 @@ def test_a_job_has_no_way_to_nomad_or_podman_even_after_the_agent_restarts(nomad
     assert run(script, restart) == ["/secrets/credential", "unreadable", "cannot mount", "no raw"]
 
 
+def test_the_runner_was_rehearsed(run):
+    assert run("ls /opt/runner/github/{.,bin}/.narc-jit/* | wc -l") == ["2"]
+
+
 def test_a_job_is_behind_the_firewall_and_gets_the_devices_it_is_given(run):
     probes = "".join(
         f"if timeout 5 bash -c ': </dev/tcp/{address}/{port}' 2>/dev/null; then echo {address}; fi &\n"

@@ -22,6 +22,7 @@ echo "=user $(id -un) $(sudo id -un)"
 echo "=traces [$(cat /etc/trace ~/trace 2>/dev/null; docker ps -aq)]"
 echo "=container $(docker run busybox busybox sh -c 'busybox hostname; busybox wget -qO- {MIRROR}/greeting' | xargs)"
 echo "=baked $(hello) $(command -v gcc)"
+echo "=rehearsed $(cd /opt/runner/github && cat {{.,bin}}/.narc-jit/* | wc -c)"
 echo "=disk $(df -m --output=size / | tail -1 | xargs)"
 echo "=journal $(sudo journalctl -qu narc-agent -o cat | head -1)"
 echo first | sudo tee /etc/trace >~/trace
@@ -82,6 +83,7 @@ def test_each_job_gets_a_fresh_vm_with_sudo_and_docker_and_clones_are_strangers(
             assert found["traces"] == "[]"
             assert found["container"].endswith(" reached")
             assert found["baked"] == "Hello, world! /usr/bin/gcc"
+            assert int(found["rehearsed"]) > 100_000
             assert int(found["disk"]) > variables()["disk"] * 0.9
             assert "narc guest agent" in found["journal"]
         first, second = (facts(work.log) for work in jobs)
