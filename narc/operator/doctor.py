@@ -204,9 +204,9 @@ class Doctor:
 
     async def _service(self) -> Findings:
         on_nomad = await self._session.job(SERVICE)
+        said = await service_trouble(self._session) if on_nomad else None
         if on_nomad:
-            trouble = await service_trouble(self._session)
-            yield fail(trouble, "Mend that, and run `narc deploy`.") if trouble else ok("Nomad runs its replicas")
+            yield fail(said, "Mend that, and run `narc deploy`.") if said else ok("Nomad runs its replicas")
             async for finding in _guarded(self._deployed_files()):
                 yield finding
         try:
@@ -223,7 +223,7 @@ class Doctor:
             yield fail("no replica that answers is the leader", "If it lasts over 30 s, read the replicas' logs.")
         for name, trouble in status.faults.items():
             yield fail(f"{name}: {trouble}", "This is the service's own view, with its own files, rights and network.")
-        if report["config_error"] and not on_nomad:  # there, its check has said so
+        if report["config_error"] and report["config_error"] not in (said or ""):
             yield fail(f"it refused its last reload: {report['config_error']}")
         if report["version"] != __version__:
             remedy = f"Upgrade both, and run `nomad job restart -namespace {self._namespace} {SERVICE}`."

@@ -29,7 +29,8 @@ class Status:
     @property
     def faults(self) -> dict[str, str]:
         """By scale set, what keeps it from launching runners."""
-        failing = (each for each in self.report["scalesets"] if each["cause"] == "backing_off")
+        # Only a launch can show that failures are over, so they count only while one is wanted.
+        failing = (each for each in self.report["scalesets"] if each["cause"] == "backing_off" and each["wanted"])
         return {f"{each['target']} {each['name']}": str(each["why"]) for each in failing} | self.report["troubles"]
 
     @property

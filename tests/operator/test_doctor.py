@@ -262,8 +262,9 @@ def test_a_service_of_another_version_whose_runners_all_die(narc, nomad, github,
         wait_for(lambda: len(running.log("runner ended")) >= 3, "launches to keep failing")
         said = found(narc, "service", NARC_LISTEN=running.listen)
         narc("status", code=1, NARC_LISTEN=running.listen)
-        running.reload(target(github, "acme", scale_set("linux", "dying", max=0)))
-        wait_for(lambda: not running.runners() and not leftovers(nomad, "dying"), "the scale set to drain")
+        running.reload(target(github, "acme", scale_set("linux", "dying")))
+        wait_for(lambda: not running.scale_set("linux")["wanted"] and not leftovers(nomad, "dying"), "demand to end")
+        narc("status", NARC_LISTEN=running.listen)
     assert "firewall is not in force" in said and "and this is 99" in said and "ok: " not in said
 
 
