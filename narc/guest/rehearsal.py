@@ -52,7 +52,7 @@ def rehearse(folder: Path, timeout: float = TIMEOUT) -> bool:
 def _perform(folder: Path, timeout: float) -> bool:
     with _Forge() as forge, tempfile.TemporaryDirectory() as home:
         threading.Thread(target=forge.serve_forever, daemon=True).start()
-        env = {"PATH": os.defpath, "HOME": home} | _RECORD
+        env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home} | _RECORD
         with start_github(
             _credential(forge.url), env, folder, stdout=subprocess.DEVNULL, start_new_session=True
         ) as runner:

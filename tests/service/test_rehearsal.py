@@ -40,5 +40,6 @@ def test_a_rehearsed_runner_compiles_ahead_of_its_job_and_the_jobs_dotnet_is_una
     env = {"DOTNET_JitStdOutFile": str(compiled), "DOTNET_JitDisasmSummary": "1", "DOTNET_MultiCoreJitMinNumCpus": "1"}
     with github_lab.served() as github, actions_runner.started(tmp_path, github.mint("acme", "linux", "one"), **env):
         wait_for(lambda: "JobDispatcher:RunAsync" in compiled.read_text(), "a job's methods, with no job yet")
-        job = github.queue("acme", "linux", f'{folder}/bin/Runner.Listener --version && test -z "$(ls -A)"')
+        script = f'mkdir .narc-jit; {folder}/bin/Runner.Listener --version; test -z "$(find -type f)"'
+        job = github.queue("acme", "linux", script)
         assert wait_for(lambda: job.result, "the job") == "succeeded", job.log
