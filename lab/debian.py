@@ -114,7 +114,7 @@ def qemu_packages() -> Path:
         elsewhere = ["-oDir::State::status=/dev/null", f"-oDir::Cache::archives={folder}", "-oAPT::Sandbox::User=root"]
         wanted = ["--download-only", "--no-install-recommends", "qemu-system-x86", "qemu-utils"]
         image.run(["apt-get", "install", "-qq", *elsewhere, *wanted])
-        image._index(folder)
+        image.make_repository(folder)
 
     return cached("qemu-packages", download)
 

@@ -74,7 +74,9 @@ def _build(folder: Path) -> None:
     print("Building a Debian cloud image", flush=True)
     root, debs = folder / "root", folder / "debian"
     _bootstrap(root, debs)
-    _index(debs)
+    for package in NOT_MIRRORED:
+        next(debs.glob(f"{package}_*")).unlink()
+    make_repository(debs)
     _pack_busybox(debs, folder / "busybox.tar")
     shutil.copy(TOOLS / "act", root / "usr/local/bin")
     for leftover in (root / "etc/apt/sources.list.d").iterdir():
@@ -105,10 +107,7 @@ def _bootstrap(root: Path, debs: Path) -> None:
     run(["mmdebstrap", *options, "bookworm", root])
 
 
-def _index(debs: Path) -> None:
-    for package in NOT_MIRRORED:
-        next(debs.glob(f"{package}_*")).unlink()
-
+def make_repository(debs: Path) -> None:
     def recompress(deb: Path) -> None:
         """Undoing xz is most of an emulated bake. Ubuntu's packages are in zstd too."""
         data = (
