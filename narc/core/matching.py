@@ -1,4 +1,4 @@
-"""Which scale set a Gitea job counts towards."""
+"""Which scale sets a Gitea job counts towards."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,7 +8,11 @@ def matches(job: Collection[str], runner: Collection[str]) -> bool:
     return all(label in runner for label in job)
 
 
-def best_match(job: Collection[str], scale_sets: Mapping[str, Collection[str]]) -> str | None:
-    """The matching scale set with the fewest extra labels, then the first by name."""
-    fitting = [(len(set(labels)), name) for name, labels in scale_sets.items() if matches(job, labels)]
-    return min(fitting)[1] if fitting else None
+def takers(job: Collection[str], scale_sets: Mapping[str, Collection[str]], stuck: Collection[str] = ()) -> list[str]:
+    """The matching scale set with the fewest extra labels, then the first by name; and behind a stuck one, the next.
+
+    A stuck set keeps the job too. Without it the set would retire its waiting runners, and so seem well again.
+    """
+    fitting = sorted((len(set(labels)), name) for name, labels in scale_sets.items() if matches(job, labels))
+    ranked = [name for _, name in fitting]
+    return next((ranked[: place + 1] for place, name in enumerate(ranked) if name not in stuck), ranked)

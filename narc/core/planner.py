@@ -10,7 +10,7 @@ from narc.core.trend import Trend
 LAUNCHES_AT_ONCE = 40  # below a target's bound on calls, so that a burst leaves room for other scale sets
 SETTLE = 3.0  # seconds for the forge's counts and its runners' states, which arrive apart, to agree
 FAILURES_BEFORE_PROBING = 3  # after this many in a row, one runner at a time tests whether the fault is over
-_PROVEN_AFTER = 10
+_PROVEN_AFTER, _STUCK_AFTER = 10, 30
 _FAILURES = {
     Reason.FAILED_TO_START: "it exited without taking a job",
     Reason.START_TIMEOUT: "it was not online in time",
@@ -92,8 +92,11 @@ def after_ending(trend: Trend, runner: Runner, reason: Reason, now: float) -> Tr
     return replace(trend, boots=trend.boots.after_failure(cause, launched=child.dispatched, now=now))
 
 
-def is_failing(policy: Policy, trend: Trend, now: float) -> bool:
-    backoff = trend.pause(now)
+def is_stuck(policy: Policy, runners: Sequence[Runner], trend: Trend, now: float) -> bool:
+    """Whether its jobs should look elsewhere too: its launches keep failing, or its runners find no node."""
+    backoff, unplaced = trend.pause(now), longest_unplaced(runners, now)
+    if unplaced and now - unplaced.since >= _STUCK_AFTER and trend.lasting(_STUCK_AFTER, now):
+        return True
     return policy.job_changed is None or bool(backoff and backoff.failures >= FAILURES_BEFORE_PROBING)
 
 

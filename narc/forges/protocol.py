@@ -26,8 +26,8 @@ class Queue(Protocol):
     def notice(self) -> str | None:
         """What the operator should know, though runners still start."""
 
-    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, failing: bool = False) -> None:
-        """Called on every pass. One that is `leaving` the configuration draws no jobs; one `failing` cannot launch."""
+    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, stuck: bool = False) -> None:
+        """Called on every pass. One that is `leaving` the configuration draws no jobs; one `stuck` starts no runner."""
 
     async def watch(self) -> NoReturn:
         """Keep `view` current, waking the scale set's loop when it changes."""

@@ -88,8 +88,8 @@ class Scaler:
 
     def _pass(self, now: float) -> None:
         policy = self.policy(now)
-        failing = planner.is_failing(policy, self.trend, now)
-        self.queue.configure(self.settings, policy.max, leaving=self.leaving, failing=failing)
+        stuck = planner.is_stuck(policy, list(self.runners.values()), self.trend, now)
+        self.queue.configure(self.settings, policy.max, leaving=self.leaving, stuck=stuck)
         forge = self.queue.view()
         runners = self._observe(policy, forge, now)
         for action in planner.plan(policy, runners, forge, self.trend, now):
@@ -100,10 +100,10 @@ class Scaler:
                 self._start(name, self._sweep(name))
         if planner.is_booting(runners):
             self.queue.hurry()
-        if not (stuck := planner.longest_unplaced(runners, now)):
+        if not (unplaced := planner.longest_unplaced(runners, now)):
             self.unplaced = ""
         elif "" not in self._in_hand:
-            self._start("", self._ask_why_unplaced(stuck))
+            self._start("", self._ask_why_unplaced(unplaced))
 
     def _observe(self, policy: Policy, forge: ForgeView, now: float) -> list[Runner]:
         seen = Snapshot(

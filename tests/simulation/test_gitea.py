@@ -194,12 +194,33 @@ async def test_a_runner_that_declares_other_labels_is_explained_and_not_churned(
     assert "lacked the scale set's labels" in narc.scale_set()["why"]
 
 
-@pytest.mark.parametrize("fault", ["missing", "broken"])
-async def test_a_set_that_cannot_launch_leaves_its_jobs_to_the_next_best(world, fault):
+@pytest.mark.parametrize("fault", ["missing", "broken", "huge"])
+async def test_a_set_that_cannot_start_a_runner_shares_its_jobs_with_the_next_best(world, fault):
     world.nomad.register("broken")
+    world.nomad.register("huge", size=world.nomad.memory + 1)
     world.breakdown = lambda: 1 if world.nomad.children()[-1]["ParentID"] == "broken" else None
     world.spawn(world.target("gitea", {"name": "linux", "job": fault}, {"name": "wide", "labels": ["linux", "gpu"]}))
+    await world.succeed(world.queue("gitea"), within=40)
+    await world.tidy()
+
+
+async def test_overlapping_sets_on_a_full_cluster_wait_without_churn(world):
+    world.nomad.resize(0)
+    narc = await world.start(world.target("gitea", {"name": "linux"}, {"name": "wide", "labels": ["linux", "gpu"]}))
+    job = world.queue("gitea")
+    await sleep(600)
+    assert [each["cause"] for each in narc.report["scalesets"]] == ["no_node"] * 2
+    assert len(world.log("runner launched")) == 2
+    world.nomad.resize(1)
+    await world.succeed(job)
+
+
+async def test_a_warm_pool_that_fits_in_part_keeps_its_jobs(world):
+    world.nomad.resize(1)
+    await world.start(world.target("gitea", {"name": "linux", "warm": 2}, {"name": "wide", "labels": ["linux", "gpu"]}))
+    await sleep(100)
     await world.succeed(world.queue("gitea"))
+    assert {entry["scaleset"] for entry in world.log("runner launched")} == {"linux"}
 
 
 async def test_a_cancelled_job_may_clean_up_for_as_long_as_gitea_keeps_its_runner(world):

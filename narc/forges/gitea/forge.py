@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from narc.config import ScaleSet, Target
-from narc.core.matching import best_match
+from narc.core.matching import takers
 from narc.core.model import ForgeView, Job
 from narc.forges.gitea.client import Client
 from narc.forges.gitea.jobs import Listing, Row
@@ -73,20 +73,22 @@ class Gitea:
             self.roster.hurry()
         self.registrar.forget_spent()
 
-        open_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if queue.able}
-        other_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if not queue.able}
-        home = functools.cache(lambda labels: best_match(labels, open_sets) or best_match(labels, other_sets))
-        waiting: defaultdict[str | None, list[Row]] = defaultdict(list)
+        open_sets = {queue.settings.name: queue.settings.labels for queue in self.queues if not queue.drained}
+        drained = {queue.settings.name: queue.settings.labels for queue in self.queues if queue.drained}
+        stuck = {queue.settings.name for queue in self.queues if queue.stuck}
+        homes = functools.cache(lambda labels: takers(labels, open_sets, stuck) or takers(labels, drained))
+        waiting: defaultdict[str, list[Row]] = defaultdict(list)
         for row in queued.values():
-            waiting[home(row.labels)].append(row)
-        self.unmatched = sorted({row.labels for row in waiting[None]})
+            for home in homes(row.labels):
+                waiting[home].append(row)
+        self.unmatched = sorted({row.labels for row in queued.values() if not homes(row.labels)})
         changed, self.jobs = jobs != self.jobs, jobs
         for queue in self.queues:
             rows = waiting[queue.settings.name]
             demand = min(len(rows), self._queued.total), rows[0].id if rows else None
             if changed or rows or demand != queue.demand:
                 queue.demand = demand
-                queue.running = sum(home(row.labels) == queue.settings.name for row in running.values())
+                queue.running = sum(homes(row.labels)[-1:] == [queue.settings.name] for row in running.values())
                 queue.wake()
 
     def _listed(self) -> None:
@@ -99,7 +101,7 @@ class GiteaQueue:
 
     def __init__(self, forge: Gitea, settings: ScaleSet, wake: Callable[[], None]) -> None:
         self.settings, self.wake = settings, wake
-        self.able = False  # to launch; if not, its jobs go to the next best
+        self.drained, self.stuck = True, False
         self.running = 0
         self.demand: tuple[int, int | None] = 0, None  # how many jobs wait, and the oldest one's id
         self._forge = forge
@@ -109,8 +111,8 @@ class GiteaQueue:
     def trouble(self) -> str | None:
         return self._forge.link.trouble or self._forge.roster.link.trouble
 
-    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, failing: bool = False) -> None:
-        self.settings, self.able = settings, capacity > 0 and not failing
+    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, stuck: bool = False) -> None:
+        self.settings, self.drained, self.stuck = settings, not capacity, stuck
 
     async def watch(self) -> NoReturn:
         self._forge.queues.append(self)

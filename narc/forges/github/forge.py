@@ -61,7 +61,7 @@ class GitHubQueue:
     def notice(self) -> str | None:
         return self._listener.notice
 
-    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, failing: bool = False) -> None:
+    def configure(self, settings: ScaleSet, capacity: int, *, leaving: bool, stuck: bool = False) -> None:
         self._listener.configure(settings, capacity, leaving)
 
     async def watch(self) -> NoReturn:
