@@ -12,7 +12,8 @@ class Notes(Protocol):
 
     def get(self, name: str) -> str: ...
 
-    async def save(self, **changes: str) -> None: ...
+    async def save(self, **changes: str) -> None:
+        """Call it, if only with no changes, before making anything at the forge. That puts the scale set on record."""
 
 
 class Queue(Protocol):

@@ -3,7 +3,8 @@
     <state_variable>             format, deployment
     <state_variable>/sets/<key>  format, settings, and the forge's notes
 
-A record lets a later process wind down a scale set that has left the configuration.
+A record lets a later process wind down a scale set that has left the configuration. It is first stored just before
+narc makes anything at the forge, so a set without one, as at a mistyped URL, can go without the forge's word.
 """
 
 import asyncio
@@ -31,6 +32,7 @@ class Record:
 
     def __init__(self, nomad: Nomad, path: str, items: Mapping[str, str]) -> None:
         self._nomad, self._path, self._items = nomad, f"var/{path}", dict(items)
+        self.stored = bool(items)
         self._writing = asyncio.Lock()
 
     @property
@@ -44,12 +46,17 @@ class Record:
     async def save(self, **changes: str) -> None:
         async with self._writing:
             items = {**self._items, **changes, "format": FORMAT}
-            if items != self._items:
+            if items != self._items or not self.stored:
                 await self._nomad.call("write state", "PUT", self._path, {"Items": items})
-                self._items = items
+                self._items, self.stored = items, True
 
-    async def save_target(self, target: Target) -> None:
-        await self.save(settings=target.model_dump_json(include=_KEPT, exclude_none=True))
+    async def set_target(self, target: Target) -> None:
+        settings = target.model_dump_json(include=_KEPT, exclude_none=True)
+        async with self._writing:
+            if not self.stored:
+                self._items["settings"] = settings
+                return
+        await self.save(settings=settings)
 
 
 class Store:

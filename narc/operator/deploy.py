@@ -101,7 +101,9 @@ async def _variable(session: Session, config_file: Path, config: Config) -> Step
         purge = f"nomad var purge -namespace {session.nomad.namespace} {BUNDLE}"
         raise NarcError(f"The variable {BUNDLE} holds something else. Save what you need of it, and run `{purge}`.")
     if changed := secrets.differing(items, stored):
-        items = await secrets.still_needed(session, config, stored) | items
+        for name, urls in (await secrets.users(session, config, stored)).items():
+            if items.setdefault(name, stored[name]) != stored[name]:
+                secrets.refuse_takeover(config, name, urls)
     return _step("variable", BUNDLE, found, changed, [(f"var/{BUNDLE}", {"Items": items})], changed)
 
 

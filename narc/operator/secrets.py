@@ -1,8 +1,10 @@
 """What the service job's variable holds: the configuration, and the files that it names."""
 
+import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from narc.config import Config, bundle
 from narc.config.loading import read_text
@@ -35,9 +37,23 @@ def differing(items: Mapping[str, str], stored: Mapping[str, str]) -> list[str]:
     return [name for name in items if name != "format" and stored.get(name) != items[name]]
 
 
-async def still_needed(session: Session, config: Config, stored: Mapping[str, str]) -> dict[str, str]:
-    """The stored files of the scale sets being served. One that leaves the configuration needs them to wind down."""
+async def users(session: Session, config: Config, stored: Mapping[str, str]) -> dict[str, set[str]]:
+    """The stored files that scale sets on record need, if only to wind down, with the URLs of their targets."""
     paths = [each["Path"] for each in await session.read("vars", prefix=f"{config.nomad.state_variable}/sets/") or []]
     records = [await session.read(f"var/{path}") for path in paths]
-    settings = "".join(record["Items"].get("settings", "") for record in records if record)
-    return {name: text for name, text in stored.items() if f'/{bundle.file_name(name)}"' in settings}
+    settings = [text for record in records if record and (text := record["Items"].get("settings"))]
+    return {
+        name: urls
+        for name in stored
+        if (urls := {json.loads(text)["url"].lower() for text in settings if f'/{bundle.file_name(name)}"' in text})
+    }
+
+
+def refuse_takeover(config: Config, name: str, urls: set[str]) -> None:
+    """A removed target must not lose its file to another's secret, which would then be sent to its server."""
+    staying = {urlsplit(target.url.lower()).netloc for target in config.target if target.url.lower() in urls}
+    if removed := sorted(url for url in urls if urlsplit(url).netloc not in staying):
+        raise NarcError(
+            f"{name} has changed, but the removed target {removed[0]} needs the old one to wind down. "
+            "Give the new file another name, also in the configuration."
+        )

@@ -68,7 +68,7 @@ class Leader:
         }
         await self._forget_ended(wanted)
         for key, target in wanted.items():
-            await self._store.record(key).save_target(target)
+            await self._store.record(key).set_target(target)
         records = self._store.records.items()
         leaving = {key: record.target for key, record in records if key not in wanted and record.get("settings")}
         for key, target in (leaving | wanted).items():

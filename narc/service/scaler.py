@@ -15,9 +15,9 @@ from narc.core.runners import Runner, track
 from narc.core.trend import Trend
 from narc.errors import NarcError
 from narc.forges import Forge
-from narc.forges.protocol import Notes
 from narc.http import ApiError
 from narc.nomad.cluster import Cluster
+from narc.nomad.state import Record
 from narc.service.hands import Hands, Identity
 from narc.service.journal import Journal
 from narc.service.turns import Turns
@@ -32,21 +32,21 @@ class Scaler:
         identity: Identity,
         settings: ScaleSet,
         forge: Forge,
-        notes: Notes,
+        record: Record,
         cluster: Cluster,
         turns: Turns,
         journal: Journal,
     ) -> None:
         self._woken = asyncio.Event()
         self.identity, self.settings, self.forge, self.journal = identity, settings, forge, journal
-        self.queue = forge.queue(settings, notes, self.wake)
+        self.queue = forge.queue(settings, record, self.wake)
         self.leaving = False  # it has left the configuration
         self.paused = False
         self.runners: dict[str, Runner] = {}
         self.trend = Trend()
         self.unplaced = ""  # Nomad's reason
         self.launching: set[str] = set()
-        self._cluster, self._mirror, self._turns = cluster, cluster.mirror, turns
+        self._record, self._cluster, self._mirror, self._turns = record, cluster, cluster.mirror, turns
         self._hands = Hands(identity, self.queue, cluster, journal)
         self._tasks = asyncio.TaskGroup()
         self._in_hand: set[str] = set()  # names that an action is under way for: each has one at a time
@@ -78,7 +78,8 @@ class Scaler:
         try:
             if not self._mirror.link.trouble and not self.paused:
                 self._pass(time.time())
-                if self.leaving and not self.runners and not self._in_hand and not self.queue.trouble:
+                unsure = self._record.stored and self.queue.trouble  # of what is left at the forge
+                if self.leaving and not self.runners and not self._in_hand and not unsure:
                     await self.queue.dissolve()
                     return True
         except Exception as error:  # one scale set's trouble must not end the others

@@ -1,6 +1,7 @@
 """`narc deploy` against a Nomad server. It has no client, so nothing runs."""
 
 import itertools
+import json
 import re
 import subprocess
 
@@ -82,6 +83,27 @@ def test_a_changed_secret_touches_only_the_variable_and_is_never_shown(narc, nom
     assert "secrets/token" in shown and "-secret" not in shown
     assert changes(narc) == [("update", "variable", "nomad/jobs/narc")]
     assert stored(nomad, namespace)["secrets/token"] == "second-secret"
+
+
+def test_a_removed_target_keeps_its_token_and_never_gets_anothers(narc, nomad, namespace):
+    narc(*DEPLOY)
+    settings = {"url": "http://127.0.0.1:1/acme", "auth": {"token_file": "/secrets/unpacked/secrets%2Ftoken"}}
+    nomad.call("PUT", "/var/narc/state/sets/a", {"Items": {"settings": json.dumps(settings)}}, namespace=namespace)
+    narc.write("secrets/token", "rotated")
+    narc(*DEPLOY)
+
+    narc.edit("narc.toml", "127.0.0.1:1/acme", "127.0.0.1:2/acme")
+    narc.write("secrets/token", "anothers")
+    assert "the removed target http://127.0.0.1:1/acme needs the old one" in narc(*DEPLOY, code=1).output
+    (narc.folder / "secrets/token").rename(narc.folder / "secrets/new")
+    narc.edit("narc.toml", 'token_file = "secrets/token"', 'token_file = "secrets/new"')
+    narc(*DEPLOY)
+    assert stored(nomad, namespace).items() >= {("secrets/token", "rotated"), ("secrets/new", "anothers")}
+
+    nomad.call("DELETE", "/var/narc/state/sets/a", namespace=namespace)
+    narc.write("secrets/new", "again")
+    narc(*DEPLOY)
+    assert "secrets/token" not in stored(nomad, namespace)
 
 
 def test_a_changed_shape_shows_what_differs(narc, namespace):

@@ -220,7 +220,22 @@ async def test_a_scale_set_that_leaves_is_wound_down(world, forge, by, target_st
     await world.until(lambda: len(narc.report["scalesets"]) == 1)
     assert not world.leftovers()
     assert not world.github.scale_set("acme", "linux")
-    assert sum("/sets/" in path for path in world.nomad.variables.items) == 1
+    assert not any('"linux"' in record.get("settings", "") for record in world.nomad.variables.items.values())
+
+
+@pytest.mark.parametrize("by", ["reload", "restart"])
+async def test_a_target_with_a_mistyped_url_goes_once_it_is_corrected(world, forge, by):
+    target = world.target(forge)
+    getattr(world, forge).faults.add(path="amce", status=404)
+    narc = world.spawn(target | {"url": target["url"].replace("acme", "amce")})
+    await world.until(lambda: "404" in str(narc.report["troubles"]))
+    if by == "reload":
+        world.reload(narc, target)
+    else:
+        await narc.stop()
+        narc = await world.start(target)
+    await world.until(lambda: [each["target"] for each in narc.report["scalesets"]] == [target["url"]])
+    await world.succeed(world.queue(forge))
 
 
 async def test_a_new_runner_job_replaces_idle_runners_only(world, forge):

@@ -37,7 +37,7 @@ class Gitea:
         self.client.configure(target)
 
     def queue(self, settings: ScaleSet, notes: Notes, wake: Callable[[], None]) -> "GiteaQueue":
-        return GiteaQueue(self, settings, wake)
+        return GiteaQueue(self, settings, notes, wake)
 
     async def watch(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -99,12 +99,12 @@ class Gitea:
 class GiteaQueue:
     notice = None
 
-    def __init__(self, forge: Gitea, settings: ScaleSet, wake: Callable[[], None]) -> None:
+    def __init__(self, forge: Gitea, settings: ScaleSet, notes: Notes, wake: Callable[[], None]) -> None:
         self.settings, self.wake = settings, wake
         self.drained, self.stuck = True, False
         self.running = 0
         self.demand: tuple[int, int | None] = 0, None  # how many jobs wait, and the oldest one's id
-        self._forge = forge
+        self._forge, self._notes = forge, notes
         self._retirements = asyncio.Lock()
 
     @property
@@ -138,6 +138,7 @@ class GiteaQueue:
         self._forge.roster.hurry()
 
     async def mint(self, runner: str) -> str:
+        await self._notes.save()
         return await self._forge.registrar.mint(runner, self.settings.labels)
 
     async def retire(self, runner: str) -> bool:
