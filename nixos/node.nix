@@ -17,7 +17,7 @@ let
   # narc itself checks the settings and fills in the rule and network files, so a mistake fails the build.
   arguments = lib.escapeShellArgs [
     "--allow=${commas cfg.allow}"
-    "--cluster=${commas cfg.cluster}"
+    "--cluster=${commas (if cfg.cluster == null then [ ] else cfg.cluster)}"
     "--dns=${commas cfg.dns}"
     "--labels=${commas cfg.labels}"
     "--subnet=${cfg.subnet}"
@@ -58,7 +58,9 @@ in
     };
 
     cluster = mkOption {
-      type = types.listOf types.str;
+      # A list with no default would be taken for empty.
+      type = types.nullOr (types.listOf types.str);
+      default = null;
       example = [ "203.0.113.0/28" ];
       description = "The public addresses and ranges of all your nodes, to close to runners. If there are none, `[ ]`.";
     };
@@ -114,6 +116,10 @@ in
           narc's runners need a Nomad client that runs as root, to make their networks and change user.
           Set services.nomad.enable = true and services.nomad.dropPrivileges = false.
         '';
+      }
+      {
+        assertion = cfg.cluster != null;
+        message = "Set services.narc.node.cluster to your nodes' public addresses, or to [ ] if they have none.";
       }
     ];
 
@@ -176,7 +182,7 @@ in
         };
         qemu = mkIf hasQemu { config.image_paths = [ cfg.cache ]; };
         # Without the list, Nomad's JSON parser reads the nested keys as more labels of the plugin block.
-        nomad-driver-podman = mkIf hasPodman (lib.mkDefault { config.volumes = [ { enabled = false; } ]; });
+        nomad-driver-podman = mkIf hasPodman { config.volumes = lib.mkDefault [ { enabled = false; } ]; };
       };
     };
   };

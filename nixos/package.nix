@@ -23,8 +23,6 @@ python3Packages.buildPythonApplication {
 
   build-system = [ python3Packages.hatchling ];
   dependencies = builtins.concatMap packagesFor project.dependencies;
-  # A NixOS release may be a little behind the lower bounds in pyproject.toml.
-  pythonRelaxDeps = true;
   pythonImportsCheck = [ "narc.cli" ];
 
   meta = {

@@ -103,10 +103,14 @@ def test_it_follows_the_systems_own_settings(tmp_path):
     )
 
 
-@pytest.mark.parametrize("unprivileged", [False, True])
-def test_nomad_must_run_as_root(unprivileged):
-    system = {"services": {"nomad": {"dropPrivileges": unprivileged}}}
-    assert [each["assertion"] for each in evaluate("config.assertions", system=system)] == [not unprivileged]
+def refusals(node=None, system=None):
+    return "".join(each["message"] for each in evaluate("config.assertions", node, system) if not each["assertion"])
+
+
+def test_nomad_must_run_as_root_and_the_cluster_be_named():
+    assert not refusals()
+    assert "dropPrivileges = false" in refusals(system={"services": {"nomad": {"dropPrivileges": True}}})
+    assert "Set services.narc.node.cluster" in refusals({"cluster": None})
 
 
 def test_disabled_it_sets_nothing():
