@@ -46,7 +46,7 @@ class Wire:
         await asyncio.sleep(random.uniform(0.001, 0.01))
         return response
 
-    async def lines(self, call: Call) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, call: Call) -> AsyncGenerator[bytes, None]:
         if (await self.send(call)).status != 200:
             raise ConnectionError("refused")
         async with contextlib.aclosing(self._nomad.events(from_the_start="index" not in call.url.query)) as events:

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Container, Iterator, Mappi
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import ijson
 from yarl import URL
 
 from narc import __version__
@@ -89,13 +90,22 @@ class Api:
         reply = await self.send("read clock", "GET", url, {}, absent=range(300, 600))
         return parsedate_to_datetime(reply.headers["date"]).timestamp() - time.time() if "date" in reply.headers else 0
 
-    async def stream(self, operation: str, url: URL, headers: Mapping[str, str]) -> AsyncGenerator[Any, None]:
-        """The JSON lines of an endless reply. The caller sets the deadline."""
+    async def stream(
+        self, operation: str, url: URL, headers: Mapping[str, str], array: str
+    ) -> AsyncGenerator[list[Any], None]:
+        """The items of `array` in an endless run of JSON objects: at each arrival, those that it completes.
+
+        No object is held whole, so it may have any size. The caller sets the deadline.
+        """
         call = Call("GET", url, {**_HEADERS, **headers, "Accept-Encoding": "identity"}, route=self.route)
+        items = ijson.sendable_list()
+        parser = ijson.items_coro(items, f"{array}.item", multiple_values=True)
         with self._translated(operation, 0):
-            async with contextlib.aclosing(self._transport.lines(call)) as lines:
-                async for line in lines:
-                    yield json.loads(line)
+            async with contextlib.aclosing(self._transport.chunks(call)) as chunks:
+                async for chunk in chunks:
+                    parser.send(chunk)
+                    yield items[:]
+                    items.clear()
             raise ConnectionError("the server closed the stream")
 
     @contextlib.contextmanager
@@ -104,8 +114,10 @@ class Api:
             yield
         except TimeoutError:
             raise ApiError(f"{self.name}: {operation}: no reply within {timeout:g} s") from None
-        except (ConnectionError, json.JSONDecodeError) as error:
+        except ConnectionError as error:
             raise ApiError(f"{self.name}: {operation}: {error}") from None
+        except ijson.JSONError:  # its own text quotes the stream
+            raise ApiError(f"{self.name}: {operation}: the stream broke off, or is not JSON") from None
 
     def _refusal(self, operation: str, reply: Reply) -> ApiError:
         body = reply.body[:4096].decode("utf-8-sig", "replace")

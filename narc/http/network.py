@@ -31,12 +31,12 @@ class Network:
                     raise ConnectionError(f"the reply is larger than the limit of {LARGEST_REPLY >> 20} MiB")
             return Reply(response.status, {k.lower(): v for k, v in response.headers.items()}, bytes(body))
 
-    async def lines(self, call: Call) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, call: Call) -> AsyncGenerator[bytes, None]:
         async with self._open(call) as response:
             if response.status != 200:
                 raise ConnectionError(f"HTTP {response.status}: {(await response.content.read(200))!r}")
-            while line := await response.content.readline(max_line_length=LARGEST_REPLY):
-                yield line
+            async for chunk in response.content.iter_any():
+                yield chunk
 
     @contextlib.asynccontextmanager
     async def _open(self, call: Call) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -58,5 +58,5 @@ class Transport(Protocol):
 
     async def send(self, call: Call) -> Reply: ...
 
-    def lines(self, call: Call) -> AsyncGenerator[bytes, None]:
-        """The lines of an endless reply."""
+    def chunks(self, call: Call) -> AsyncGenerator[bytes, None]:
+        """An endless reply, as it arrives."""

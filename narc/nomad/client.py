@@ -44,8 +44,9 @@ class Nomad:
         reply = await self.api.send(operation, "GET", self.url(path, query), self.headers())
         return self.api.parse(operation, reply), int(reply.headers["x-nomad-index"])
 
-    def stream(self, operation: str, path: str, **query: str | Sequence[str]) -> AsyncGenerator[Any, None]:
-        return self.api.stream(operation, self.url(path, query), self.headers())
+    def events(self, **query: str | Sequence[str]) -> AsyncGenerator[list[Any], None]:
+        """One batch can take many megabytes: a restarted client reports every allocation that Nomad remembers on it."""
+        return self.api.stream("follow events", self.url("event/stream", query), self.headers(), "Events")
 
     def url(self, path: str, query: Mapping[str, str | Sequence[str]]) -> URL:
         region = {"region": self._env["NOMAD_REGION"]} if "NOMAD_REGION" in self._env else {}

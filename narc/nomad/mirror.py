@@ -84,7 +84,7 @@ class Mirror:
         await self.link.keep(self._list_and_follow)
 
     async def _list_and_follow(self) -> None:
-        stream = self._nomad.stream("follow events", "event/stream", topic=["Job", "Allocation"], index=_LATEST)
+        stream = self._nomad.events(topic=["Job", "Allocation"], index=_LATEST)
         async with contextlib.aclosing(stream):
             try:
                 # Nomad sends a heartbeat as soon as it has subscribed, so nothing falls between listing and stream.
@@ -98,8 +98,8 @@ class Mirror:
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_SOON if self._relist_wanted else RELIST_EVERY) as self._until_relist:
-                        async for batch in stream:
-                            for event in batch.get("Events") or []:
+                        async for events in stream:
+                            for event in events:
                                 await self._apply(event)
             finally:
                 self._until_relist = None

@@ -109,11 +109,11 @@ class Reader:
 
         async def relay() -> None:
             nonlocal heard
-            lines = self.session.transport.lines(Call("GET", url, nomad.headers(), route=nomad.api.route))
-            async with contextlib.aclosing(lines):
-                async for line in lines:
-                    if line.endswith(b"\n"):
-                        self._print(line)
+            chunks, rest = self.session.transport.chunks(Call("GET", url, nomad.headers(), route=nomad.api.route)), b""
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    lines, end, rest = (rest + chunk).rpartition(b"\n")
+                    self._print(lines + end)
                     heard = time.monotonic()
 
         relaying = asyncio.create_task(relay())

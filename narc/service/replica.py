@@ -30,8 +30,8 @@ class WhileLeading:
             raise ConnectionError("this replica no longer leads")
         return await self.transport.send(call)
 
-    def lines(self, call: Call) -> AsyncGenerator[bytes, None]:
-        return self.transport.lines(call)
+    def chunks(self, call: Call) -> AsyncGenerator[bytes, None]:
+        return self.transport.chunks(call)
 
 
 class Replica:

@@ -38,7 +38,7 @@ let
   # A new dependency fails the evaluation until it is added here. First see that nixpkgs has it under that name.
   python3Packages =
     genAttrs [
-      "aiohttp" "click" "cronsim" "dnspython" "hatchling" "prometheus-client" "pydantic" "pydantic-settings"
+      "aiohttp" "click" "cronsim" "dnspython" "hatchling" "ijson" "prometheus-client" "pydantic" "pydantic-settings"
       "pyhcl" "qemu-qmp" "rich" "structlog" "tenacity" "tzdata" "yarl"
     ] (name: name)
     // {

@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import pytest
 from yarl import URL
@@ -34,6 +35,34 @@ async def test_errors_name_the_call_and_not_its_url(response, message):
     assert str(caught.value).startswith("forge: ask: ")
     assert message in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+@contextlib.asynccontextmanager
+async def events(body):
+    async def handle(request):
+        return Response(200, {}, body)
+
+    with serve(handle, "127.0.0.1") as server:
+        async with contextlib.aclosing(network.Network()) as transport:
+            yield Nomad({"NOMAD_ADDR": server.url}, "narc", transport).events()
+
+
+async def test_a_huge_batch_of_events_is_never_held_whole():
+    batch = {"Events": [{"Index": index, "Payload": "é" * 1000} for index in range(4000)]}
+    seen, held = [], []
+    async with events(b"{}\n" + json.dumps(batch).encode() + b'\n{"Events": [{"Index": 4000}]}\n') as stream:
+        with pytest.raises(ApiError, match="the server closed the stream"):
+            async for arrived in stream:
+                seen += [event["Index"] for event in arrived]
+                held.append(len(arrived))
+    assert seen == list(range(4001))
+    assert max(held) < 400
+
+
+async def test_a_broken_stream_is_not_quoted():
+    async with events(b'{"Events": [{"Token": "hunter2" oops') as stream:
+        with pytest.raises(ApiError, match=r"^nomad: follow events: the stream broke off, or is not JSON$"):
+            await anext(stream)
 
 
 @pytest.mark.parametrize(
