@@ -12,18 +12,20 @@ from lab import namespace
 from lab.bench import plot
 from lab.programs import IS_ROOT, REPO
 
-NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "runner", "vm"]
+NEED_ROOT = ["vm", "bake"]
+NAMES = ["burst", "github", "gitea", "refill", "isolation", "scale", "idle", "commands", "soak", "runner", *NEED_ROOT]
 RESULTS = REPO / "build/bench.json"
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 def main(names: tuple[str, ...]) -> None:
-    if "vm" in (names or NAMES) and not IS_ROOT:
-        click.echo("Not root: leaving out the vm benchmark.")
     results: dict[str, Any] = json.loads(RESULTS.read_text()) if names and RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
-    for name in (name for name in names or NAMES if IS_ROOT or name != "vm"):
+    for name in names or NAMES:
+        if name in NEED_ROOT and not IS_ROOT:
+            click.echo(f"Not root: leaving out the {name} benchmark.")
+            continue
         namespace.isolate()
         module = importlib.import_module(f"lab.bench.{name}")
         table = Table("figure", "value", title=(module.__doc__ or name).splitlines()[0], min_width=72)

@@ -18,6 +18,7 @@ from lab.service import Narc, leftovers, running, scale_set, target
 
 JOBS, BATCH, SCRIPT = 2000, 50, "sleep 0.5"
 DEADLINE = 2400
+FLAT = 1.1  # the most that memory may be of its first sample
 
 
 def run() -> dict[str, float]:
@@ -52,6 +53,7 @@ def run() -> dict[str, float]:
                 "soak.faults.leaked_variables": sum(each.startswith("nomad/") for each in left),
                 "soak.faults.leaked_children": sum(not each.startswith("nomad/") for each in left),
                 "soak.faults.leaked_registrations": len(hub.runners()) + len(forge.runners()),
+                "soak.faults.memory_grew": int(max(memory.values()) > FLAT * memory[min(memory)]),
                 **{f"soak.kills.{victim}": count for victim, count in sorted(kills.items())},
                 **{f"soak.memory_mb.after_{count}_jobs": megabytes for count, megabytes in memory.items()},
             }
