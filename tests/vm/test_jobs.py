@@ -13,11 +13,16 @@ from narc.exits import Exit
 
 pytestmark = pytest.mark.root
 
+IDENTITY = "; ".join(
+    [
+        'echo "=random $(head -c16 /dev/urandom | base64)"',
+        'echo "=hostname $HOSTNAME"',
+        'echo "=machine $(cat /etc/machine-id)"',
+    ]
+)
 FACTS = f"""
-echo "=random $(head -c16 /dev/urandom | od -An -tx1 | tr -d ' ')"
+{IDENTITY}
 echo "=time $(date +%s)"
-echo "=hostname $HOSTNAME"
-echo "=machine $(cat /etc/machine-id)"
 echo "=user $(id -un) $(sudo id -un)"
 echo "=traces [$(cat /etc/trace ~/trace 2>/dev/null; docker ps -aq)]"
 echo "=container $(docker run busybox busybox sh -c 'busybox hostname; busybox wget -qO- {MIRROR}/greeting' | xargs)"
@@ -27,19 +32,19 @@ echo "=disk $(df -m --output=size / | tail -1 | xargs)"
 echo "=journal $(sudo journalctl -qu narc-agent -o cat | head -1)"
 echo first | sudo tee /etc/trace >~/trace
 """
-WORKFLOW = """
+WORKFLOW = f"""
 on: push
 jobs:
   build:
     runs-on: vm
     steps:
-      - run: echo "=ran build $HOSTNAME $(sudo id -un)"
+      - run: echo "=ran build $(sudo id -un)"; {IDENTITY}
   test:
     runs-on: vm
     needs: build
-    strategy: {matrix: {n: [1, 2]}}
+    strategy: {{matrix: {{n: [1, 2]}}}}
     steps:
-      - run: echo "=ran ${{ matrix.n }} $HOSTNAME $(sudo id -un)"
+      - run: echo "=ran ${{{{ matrix.n }}}} $(sudo id -un)"; {IDENTITY}
 """
 
 
@@ -102,9 +107,9 @@ def test_a_gitea_workflow_with_needs_and_a_matrix_goes_green(nomad, job):
             wait_for(lambda: len(forge.jobs(repo, "completed")) == 3, "three jobs", timeout=500, every=0.5)
             logs = [forge.log(each) for each in forge.jobs(repo)]
             assert [each["conclusion"] for each in forge.jobs(repo)] == ["success"] * 3, logs
-            ran = sorted(facts(log)["ran"].split() for log in logs)
-            assert [(n, user) for n, _, user in ran] == [("1", "root"), ("2", "root"), ("build", "root")]
-            assert len({host for _, host, _ in ran}) == 3
+            assert sorted(facts(log)["ran"] for log in logs) == ["1 root", "2 root", "build root"]
+            for name in "random", "hostname", "machine":
+                assert len({facts(log)[name] for log in logs}) == 3
             wait_for(lambda: not service.leftovers(nomad, job), "nothing to be left")
         assert not forge.runners()
 
