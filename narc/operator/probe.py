@@ -47,7 +47,7 @@ async def probe(session: Session, target: Target, settings: ScaleSet, timeout: f
     yield finding
 
 
-class _Notes(dict[str, str]):
+class UnsavedNotes(dict[str, str]):
     """Nothing needs storing: the name alone says that a probe made its scale set."""
 
     def get(self, name: str) -> str:  # type: ignore[override]
@@ -62,7 +62,7 @@ class Probe:
         self._name, self._job, self._target = name, settings.job, target
         self._settings = settings.model_copy(update={"name": name, "labels": (name,)})
         self._forge = open_forge(target, session.transport)
-        self._notes = _Notes()
+        self._notes = UnsavedNotes()
         self._queue = self._forge.queue(self._settings, self._notes, lambda: None)
         self._mirror = Mirror(session.nomad, lambda _: None)
         self._cluster = Cluster(session.nomad, self._mirror)

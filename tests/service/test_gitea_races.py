@@ -9,6 +9,7 @@ from lab.service import scale_set, target, write_config
 from narc.config import load
 from narc.forges import open_forge
 from narc.http.network import Network
+from narc.operator.probe import UnsavedNotes
 
 RACES = 60
 
@@ -17,7 +18,7 @@ async def test_no_job_is_stranded(gitea, repo, name, tmp_path):
     (settings,) = load(write_config(tmp_path, [target(gitea, name, scale_set(name, "unused"))])).target
     gitea.queue(repo, name, count=RACES)
     async with contextlib.aclosing(Network()) as network:
-        queue = open_forge(settings, network).queue(settings.scaleset[0], None, lambda: None)
+        queue = open_forge(settings, network).queue(settings.scaleset[0], UnsavedNotes(), lambda: None)
 
         def fetch(runner):
             with contextlib.suppress(RunnerError):
