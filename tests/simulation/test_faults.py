@@ -220,7 +220,8 @@ async def test_a_scale_set_that_leaves_is_wound_down(world, forge, by, target_st
     await world.until(lambda: len(narc.report["scalesets"]) == 1)
     assert not world.leftovers()
     assert not world.github.scale_set("acme", "linux")
-    assert not any('"linux"' in record.get("settings", "") for record in world.nomad.variables.items.values())
+    await world.succeed(world.queue(rest["forge"], labels="rest"))  # a Gitea set is on record from its first runner
+    assert sum("/sets/" in path for path in world.nomad.variables.items) == 1
 
 
 @pytest.mark.parametrize("by", ["reload", "restart"])

@@ -194,13 +194,13 @@ async def test_a_runner_that_declares_other_labels_is_explained_and_not_churned(
     assert "lacked the scale set's labels" in narc.scale_set()["why"]
 
 
-@pytest.mark.parametrize("fault", ["missing", "broken", "huge"])
-async def test_a_set_that_cannot_start_a_runner_shares_its_jobs_with_the_next_best(world, fault):
+@pytest.mark.parametrize(("fault", "within"), [("missing", 30), ("broken", 30), ("huge", 40)])
+async def test_a_set_that_cannot_start_a_runner_shares_its_jobs_with_the_next_best(world, fault, within):
     world.nomad.register("broken")
     world.nomad.register("huge", size=world.nomad.memory + 1)
     world.breakdown = lambda: 1 if world.nomad.children()[-1]["ParentID"] == "broken" else None
     world.spawn(world.target("gitea", {"name": "linux", "job": fault}, {"name": "wide", "labels": ["linux", "gpu"]}))
-    await world.succeed(world.queue("gitea"), within=40)
+    await world.succeed(world.queue("gitea"), within=within)
     await world.tidy()
 
 
