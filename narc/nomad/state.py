@@ -32,8 +32,11 @@ class Record:
 
     def __init__(self, nomad: Nomad, path: str, items: Mapping[str, str]) -> None:
         self._nomad, self._path, self._items = nomad, f"var/{path}", dict(items)
-        self.stored = bool(items)
         self._writing = asyncio.Lock()
+
+    @property
+    def stored(self) -> bool:
+        return "format" in self._items  # every write adds it
 
     @property
     def target(self) -> Target:
@@ -46,9 +49,9 @@ class Record:
     async def save(self, **changes: str) -> None:
         async with self._writing:
             items = {**self._items, **changes, "format": FORMAT}
-            if items != self._items or not self.stored:
+            if items != self._items:
                 await self._nomad.call("write state", "PUT", self._path, {"Items": items})
-                self._items, self.stored = items, True
+                self._items = items
 
     async def set_target(self, target: Target) -> None:
         settings = target.model_dump_json(include=_KEPT, exclude_none=True)

@@ -10,13 +10,19 @@ from narc.http import Api, ApiError, network
 from narc.nomad.client import Nomad
 
 
-async def call(response):
+@contextlib.asynccontextmanager
+async def answering(response):
     async def handle(request):
         return response
 
     with serve(handle, "127.0.0.1") as server:
         async with contextlib.aclosing(network.Network()) as transport:
-            return await Api("forge", transport, at_once=1).call("ask", "GET", URL(f"{server.url}/?token=hunter2"), {})
+            yield server.url, transport
+
+
+async def call(response):
+    async with answering(response) as (url, transport):
+        return await Api("forge", transport, at_once=1).call("ask", "GET", URL(f"{url}/?token=hunter2"), {})
 
 
 @pytest.mark.parametrize(
@@ -39,12 +45,8 @@ async def test_errors_name_the_call_and_not_its_url(response, message):
 
 @contextlib.asynccontextmanager
 async def events(body):
-    async def handle(request):
-        return Response(200, {}, body)
-
-    with serve(handle, "127.0.0.1") as server:
-        async with contextlib.aclosing(network.Network()) as transport:
-            yield Nomad({"NOMAD_ADDR": server.url}, "narc", transport).events()
+    async with answering(Response(200, {}, body)) as (url, transport):
+        yield Nomad({"NOMAD_ADDR": url}, "narc", transport).events()
 
 
 async def test_a_huge_batch_of_events_is_never_held_whole():
